@@ -1,0 +1,43 @@
+"""Everything that onnxfit raises. A message names the cause and, where there is one, the cure."""
+
+
+class OnnxfitError(Exception):
+    """A job that could not be done. Nothing was written."""
+
+    exit_status = 1
+
+
+class UsageError(OnnxfitError):
+    """An option is malformed, or does not fit the model."""
+
+    exit_status = 2
+
+
+class InputError(OnnxfitError):
+    """A model, sample or profile is missing, damaged or past a stated limit."""
+
+
+class UnsupportedError(OnnxfitError):
+    """The model is sound, but needs something that onnxfit or the target lacks."""
+
+
+class OutputError(OnnxfitError):
+    """The result could not be written."""
+
+
+class RunnerError(OnnxfitError):
+    """A foreign runtime refused a model, failed on it or crashed."""
+
+
+class MissingRuntimeError(OnnxfitError):
+    """A runtime, or the device that it drives, is not installed."""
+
+
+class LimitError(OnnxfitError):
+    """A foreign runtime ran out of time or memory."""
+
+
+class VerificationError(OnnxfitError):
+    """The result is out of tolerance, or there is too little evidence that it is not."""
+
+    exit_status = 3

@@ -1,0 +1,1 @@
+"""Mapped reading, streamed and atomic writing, and sample files."""

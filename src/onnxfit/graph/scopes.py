@@ -1,0 +1,60 @@
+"""Walking a graph together with the graphs nested in its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """Return the graphs directly inside a node."""
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():
+        if attribute.type is _GRAPH:
+            found.append(attribute.value)
+        elif attribute.type is _GRAPHS:
+            found.extend(attribute.value)
+    return found
+
+
+def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Return every node in order, each before those nested in it. The list is a snapshot."""
+    found = []
+    for node in graph:
+        found.append(node)
+        for inner in subgraphs(node):
+            found.extend(all_nodes(inner))
+    return found
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """Return a graph and every graph nested in it, outermost first."""
+    return [graph, *(inner for node in all_nodes(graph) for inner in subgraphs(node))]
+
+
+def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yield each value that one graph defines, leaving out omitted outputs and nested graphs."""
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    yield from (value for node in graph for value in node.outputs if value.name)
+
+
+def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yield each value of a graph and of those nested in it."""
+    for scope in all_graphs(graph):
+        yield from defined_values(scope)
+
+
+def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Return the inputs that a caller has to feed: those with no initializer as a default."""
+    return [value for value in graph.inputs if value.const_value is None]
+
+
+def owner(item: ir.Node | ir.Value) -> ir.Graph:
+    """Return the graph that holds a node or defines a value."""
+    graph = item.graph
+    assert isinstance(graph, ir.Graph), f"{item.name} is in no graph"
+    return graph

@@ -1,0 +1,1 @@
+"""Read a source of any format into one ONNX graph."""

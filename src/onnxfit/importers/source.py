@@ -1,0 +1,49 @@
+"""What an importer hands to the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxfit.options import Options
+from onnxfit.runtimes.ort import OnnxRuntime
+from onnxfit.verify.reference import Reference
+
+IMPORT_OPSET = 18
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What lasts for one job."""
+
+    options: Options
+    scratch: Path
+    """A private folder. Mapped tensors may point into it."""
+    cleanup: ExitStack
+    """Closed when the job ends, however it ends. Child processes go here."""
+    runtime: OnnxRuntime
+    """ONNX Runtime's CPU provider, in a child that starts when it is first used."""
+
+
+@dataclass
+class Source:
+    """A model as one sorted, typed ONNX graph with the source's own ports.
+
+    ``--inputs``, ``--outputs`` and ``--signature`` are already applied; ``--shape``, ``--io``,
+    ``--layout`` and ``--opset`` are not. Later steps edit ``model`` in place.
+    """
+
+    model: ir.Model
+    format: str
+    reference: Reference | None
+    """None under ``--no-verify``."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """The importer's own state ports, from output to input."""
+    quantization: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+    """The scale and zero point of each quantised port."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about the import, a sentence each."""

@@ -1,0 +1,1 @@
+"""Make a graph valid, and fit it to a target."""

@@ -1,0 +1,164 @@
+"""The options of a job, shared by the command and the Python API. Imports nothing heavy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypedDict, TypeVar, get_args
+
+from onnxfit.errors import UsageError
+
+Precision = Literal["keep", "fp16", "bf16", "fp32"]
+PortType = Literal["source", "float32", "narrow"]
+Layout = Literal["source", "nchw"]
+Evidence = Literal["none", "partial", "simulated", "compiled", "ran"]
+EVIDENCE_ORDER: tuple[Evidence, ...] = get_args(Evidence)
+
+PathLike = str | os.PathLike[str]
+Shapes = Mapping[str, int | Sequence[int]]
+"""An input's name to its shape, or a dimension's name to its size."""
+Data = PathLike | Mapping[str, Any]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one call into a foreign runtime may take. No memory limit means most of the machine."""
+
+    seconds: float = 900.0
+    memory_bytes: int | None = None
+
+
+class Keywords(TypedDict, total=False):
+    """The keyword arguments of ``convert`` and ``check``, named after the command's flags."""
+
+    precision: Precision | None
+    target: PathLike
+    target_python: PathLike | None
+    shape: Shapes
+    io: PortType | Mapping[str, PortType]
+    layout: Layout
+    keep_fp32: str | Sequence[str]
+    opset: int | None
+    inputs: str | Sequence[str]
+    outputs: str | Sequence[str]
+    signature: str | None
+    external_data: Literal["auto", "never"] | int
+    data: Data | Sequence[Data]
+    image: str | None
+    sample_shape: Shapes
+    state: Mapping[str, str]
+    tolerance: float | Mapping[str, float]
+    require: Evidence | None
+    verify: bool
+    trust_code: bool
+    timeout: float
+    max_memory: int | None
+    report: PathLike | None
+    progress: Callable[[str], None]
+
+
+def _silent(_stage: str) -> None:
+    """Report progress to nobody."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options, each in one form. In a mapping of globs the last match wins."""
+
+    precision: Precision | None = None
+    target: PathLike = "generic"
+    target_python: PathLike | None = None
+    shape: Shapes = field(default_factory=dict)
+    io: Mapping[str, PortType] = field(default_factory=dict)
+    layout: Layout = "source"
+    keep_fp32: Sequence[str] = ()
+    opset: int | None = None
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    signature: str | None = None
+    external_data: Literal["auto", "never"] | int = "auto"
+    data: Sequence[Data] = ()
+    image: str | None = None
+    sample_shape: Shapes = field(default_factory=dict)
+    state: Mapping[str, str] = field(default_factory=dict)
+    tolerance: Mapping[str, float] = field(default_factory=dict)
+    require: Evidence | None = None
+    verify: bool = True
+    trust_code: bool = False
+    timeout: float = Limits.seconds
+    max_memory: int | None = None
+    report: PathLike | None = None
+    progress: Callable[[str], None] = _silent
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.timeout, self.max_memory)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
+        """Accept the short forms of ``Keywords``, and reject what cannot be meant."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if unknown := sorted(given.keys() - Keywords.__annotations__.keys()):
+            raise UsageError(f"unknown option: {', '.join(unknown)}")
+        for name in given.keys() & {"io", "tolerance"}:
+            if not isinstance(given[name], Mapping):
+                given[name] = {"*": given[name]}
+        for name in given.keys() & {"keep_fp32", "inputs", "outputs", "data"}:
+            if isinstance(given[name], str | os.PathLike | Mapping):
+                given[name] = (given[name],)
+        options = cls(**given)
+        options._validate()
+        return options
+
+    def _validate(self) -> None:
+        _one_of("--precision", [self.precision or "keep"], get_args(Precision))
+        _one_of("--io", self.io.values(), get_args(PortType))
+        _one_of("--layout", [self.layout], get_args(Layout))
+        _one_of("--require", [self.require or "none"], EVIDENCE_ORDER)
+        if isinstance(self.external_data, str):
+            _one_of("--external-data", [self.external_data], ("auto", "never"))
+        else:
+            _positive("--external-data", [self.external_data])
+        _positive("--tolerance", self.tolerance.values())
+        _positive("--timeout", [self.timeout])
+        if self.max_memory is not None:
+            _positive("--max-memory", [self.max_memory])
+        if not self.verify and self.require not in (None, "none"):
+            raise UsageError(
+                f"--no-verify runs nothing, so it cannot meet --require {self.require}"
+            )
+
+
+def _one_of(flag: str, values: Iterable[str], choices: Sequence[str]) -> None:
+    for value in values:
+        if value not in choices:
+            raise UsageError(f"{flag} is one of {', '.join(choices)}, not {value!r}")
+
+
+def _positive(flag: str, values: Iterable[float]) -> None:
+    for value in values:
+        if not (isinstance(value, int | float) and 0 < value < float("inf")):
+            raise UsageError(f"{flag} takes a positive number, not {value!r}")
+
+
+def listing(names: Collection[str], most: int = 12) -> str:
+    """Join names for a message, cutting a long list short."""
+    shown = ", ".join(list(names)[:most]) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def matching(flag: str, glob: str, names: Collection[str]) -> list[str]:
+    """Return the names that a glob matches. An exact name wins, since names may hold brackets."""
+    found = [glob] if glob in names else [name for name in names if fnmatchcase(name, glob)]
+    if not found:
+        raise UsageError(f"{flag} {glob!r} matches nothing; the model has {listing(names)}")
+    return found
+
+
+def by_name(flag: str, settings: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
+    """Resolve a mapping of globs to one of names."""
+    return {name: value for glob, value in settings.items() for name in matching(flag, glob, names)}

@@ -1,0 +1,1 @@
+"""Decide a float type for each node, and apply that decision."""

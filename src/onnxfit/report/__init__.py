@@ -1,0 +1,1 @@
+"""The result of a job, and its terminal, JSON and HTML forms."""

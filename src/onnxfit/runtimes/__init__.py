@@ -1,0 +1,1 @@
+"""Foreign runtimes, each in a child process with limits."""

@@ -1,0 +1,159 @@
+"""A runner in a child process, watched for time and memory, because runtimes abort and hang."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from onnxfit.errors import LimitError, MissingRuntimeError, RunnerError
+from onnxfit.options import Limits, PathLike
+
+_RUNNERS = Path(__file__).with_name("runners")
+_POLL_SECONDS = 0.05
+_DEFAULT_MEMORY_SHARE = 0.8
+_ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "OPENBLAS_NUM_THREADS": "1",  # Runners multiply nothing in numpy, and its threads spin.
+}
+# A runner's folder goes last on the path, so that no file there hides an installed package.
+_START = (
+    "import runpy, sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]];"
+    " runpy.run_module(sys.argv[2], run_name='__main__')"
+)
+
+
+class Child:
+    """One script of ``runners/``, started at once and stopped on leaving the ``with`` block.
+
+    ``title`` names the runtime in messages. After a crash or a limit, the next call starts afresh.
+    """
+
+    def __init__(
+        self,
+        runner: str,
+        title: str,
+        limits: Limits,
+        *,
+        python: PathLike | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.title, self._limits = title, limits
+        self._command = [os.fspath(python or sys.executable), "-c", _START, str(_RUNNERS), runner]
+        self._environment = {**os.environ, **_ENVIRONMENT, **(environment or {})}
+        self._lock = threading.Lock()
+        self._start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in (self._process.stdin, self._process.stdout, self._log):
+            with contextlib.suppress(OSError):  # A half-sent call cannot be flushed.
+                if stream is not None:
+                    stream.close()
+
+    def call(self, function: str, stage: str, **arguments: Any) -> Any:
+        """Call a function of the runner. ``stage`` says what it does, as in "loading the model"."""
+        with self._lock:
+            if self._process.returncode is not None:
+                self.close()
+                self._start()
+            status, result = self._exchange((function, arguments), stage)
+        match status:
+            case "done":
+                return result
+            case "missing":
+                raise MissingRuntimeError(f"{self.title} is not available: {result}")
+            case "memory":
+                raise LimitError(f"{self.title} ran out of memory while {stage}")
+        raise RunnerError(f"{self.title} failed while {stage}: {result.strip()}")
+
+    def _start(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process.
+        try:
+            self._process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=self._environment,
+            )
+        except OSError as error:
+            self._log.close()
+            raise MissingRuntimeError(f"cannot start {self._command[0]}: {error}") from None
+
+    def _exchange(self, message: Any, stage: str) -> tuple[str, Any]:
+        from onnxfit.runtimes.runners import wire  # Late: the child starts while numpy loads.
+
+        process, replies = self._process, list[tuple[str, Any]]()
+
+        def talk() -> None:
+            assert process.stdin is not None
+            with contextlib.suppress(OSError, EOFError, ValueError):  # The child died.
+                wire.send(process.stdin, message)
+                replies.append(wire.receive(process.stdout))
+
+        talker = threading.Thread(target=talk, daemon=True)
+        talker.start()
+        try:
+            self._watch(talker, stage)
+        except BaseException:
+            process.kill()
+            process.wait()
+            raise
+        return replies[0] if replies else ("failed", self._last_words())
+
+    def _watch(self, talker: threading.Thread, stage: str) -> None:
+        deadline = time.monotonic() + self._limits.seconds
+        most = self._limits.memory_bytes or psutil.virtual_memory().total * _DEFAULT_MEMORY_SHARE
+        while True:
+            talker.join(min(_POLL_SECONDS, self._limits.seconds))
+            if not talker.is_alive():
+                return
+            if time.monotonic() > deadline:
+                raise LimitError(
+                    f"{self.title} ran out of time while {stage}"
+                    f" (--timeout is {self._limits.seconds:g} s)"
+                )
+            if self._private_memory() > most:
+                raise LimitError(
+                    f"{self.title} ran out of memory while {stage}"
+                    f" (--max-memory is {most / 1e6:,.0f} MB)"
+                )
+
+    def _private_memory(self) -> int:
+        try:
+            # On Windows a virtual environment's python.exe only launches the real one.
+            root = psutil.Process(self._process.pid)
+            family = [root, *root.children(recursive=True)] if os.name == "nt" else [root]
+            uses = [member.memory_info() for member in family]
+        except psutil.Error:
+            return 0
+        # Mapped weights are the system's cache, which it takes back when it needs to.
+        return sum(use.rss - getattr(use, "shared", 0) for use in uses)
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        status = self._process.wait()
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"it crashed with status {status}. {' '.join(lines[-2:])}"

@@ -1,0 +1,7 @@
+"""ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+
+class OnnxRuntime:
+    pass

@@ -1,0 +1,101 @@
+"""The messages between onnxfit and a runner, and a runner's main loop.
+
+A message is plain Python values and arrays. Arrays travel as raw bytes beside the pickle, because
+the two ends may have different versions of numpy.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+import numpy as np
+
+
+class MissingRuntime(Exception):
+    """Raised by a runner whose runtime or device is absent."""
+
+
+def send(stream: IO[bytes], message: Any) -> None:
+    """Write one message."""
+    arrays: list[Any] = []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if not isinstance(item, (np.ndarray, np.generic)):
+                return None
+            if item.dtype.kind in "OSU":
+                return item.shape, "O", np.ravel(item).tolist()
+            arrays.append(np.ascontiguousarray(item).reshape(-1).view(np.uint8))
+            return item.shape, item.dtype.name, None
+
+    head = io.BytesIO()
+    Packer(head, protocol=4).dump(message)
+    stream.write(head.tell().to_bytes(8, "little") + head.getvalue())
+    for array in arrays:
+        stream.write(array.data)
+    stream.flush()
+
+
+def receive(stream: Any) -> Any:
+    """Read one message, or raise EOFError."""
+
+    def fill(buffer: Any) -> Any:
+        if stream.readinto(buffer) != len(buffer):
+            raise EOFError
+        return buffer
+
+    class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            raise pickle.UnpicklingError(f"a message holds plain values only, not {name}")
+
+        def persistent_load(self, description: Any) -> Any:
+            shape, dtype, strings = description
+            if strings is not None:
+                return np.array(strings, object).reshape(shape)
+            if not hasattr(np, dtype):
+                import ml_dtypes
+
+                dtype = getattr(ml_dtypes, dtype)
+            array = np.empty(shape, dtype)
+            fill(array.reshape(-1).view(np.uint8).data)
+            return array
+
+    size = int.from_bytes(fill(bytearray(8)), "little")
+    return Unpacker(io.BytesIO(fill(bytearray(size)))).load()
+
+
+def serve(*functions: Callable[..., Any]) -> None:
+    """Answer calls to these functions until the parent goes away."""
+    table = {function.__name__: function for function in functions}
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                calls.put(receive(sys.stdin.buffer))
+        finally:
+            os._exit(0)  # Even in mid-call: a killed parent must leave no child.
+
+    with os.fdopen(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # Runtimes print, and that must not reach the replies.
+        threading.Thread(target=listen, daemon=True).start()
+        while True:
+            send(replies, _answer(table, *calls.get()))
+
+
+def _answer(table: dict[str, Callable[..., Any]], name: str, arguments: Any) -> tuple[str, Any]:
+    try:
+        return "done", table[name](**arguments)
+    except (ModuleNotFoundError, MissingRuntime) as error:
+        return "missing", str(error)
+    except MemoryError:
+        return "memory", None
+    except Exception as error:  # noqa: BLE001 - each runtime has its own types; the parent raises.
+        return "failed", str(error) or type(error).__name__

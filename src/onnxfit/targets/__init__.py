@@ -1,0 +1,1 @@
+"""What each runtime accepts, as data."""
