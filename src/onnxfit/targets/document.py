@@ -1,0 +1,233 @@
+"""Profiles as TOML. ``docs/targets.md`` describes the format."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import tomllib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxfit.errors import InputError
+from onnxfit.graph.schemas import type_string
+from onnxfit.targets.profile import (
+    MAIN,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    RUNNERS,
+    Kernel,
+    Operators,
+    Profile,
+    element_name,
+)
+
+FORMAT = 1
+
+_SETTINGS: dict[str, type] = {
+    "name": str,
+    "description": str,
+    "runner": str,
+    "provider": str,
+    "min_opset": int,
+    "max_opset": int,
+    "static_shapes": bool,
+    "narrow_sums": bool,
+    "rounds_float32": bool,
+    "prefers_float32": bool,
+    "falls_back": bool,
+    "expands_functions": bool,
+    "accepts_unlisted": bool,
+}
+_KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}
+_GROUPS = {
+    "signed": ("int8", "int16", "int32", "int64"),
+    "unsigned": ("uint8", "uint16", "uint32", "uint64"),
+    "float8": ("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz"),
+}
+_ELEMENTS = [element_name(type_string(dtype)) or "" for dtype in ir.DataType if dtype]
+_COMMON = ["float32", "float16", "bfloat16", "float64", "signed", "unsigned"]
+_TYPE_WORDS = dict.fromkeys([*_COMMON, *_GROUPS["signed"], *_GROUPS["unsigned"], *_ELEMENTS])
+_TYPE_WORDS |= dict.fromkeys(_GROUPS)
+
+
+class _Mistake(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
+def parse_profile(text: str, origin: str, *, check_operators: bool = True) -> Profile:
+    """Read a profile. ``origin`` names it in messages.
+
+    Checking operators against their schemas takes time, which the built-in profiles need not spend.
+    """
+    try:
+        document = tomllib.loads(text)
+        _check_format(document.pop("format", None))
+        tables = {key: document.pop(key) for key in ("operators", "domains") if key in document}
+        operators = _operators(tables, check_operators)
+        return Profile(
+            **{"accepts_unlisted": not tables, **_settings(document)}, operators=operators
+        )
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{origin} is not a profile in TOML: {error}") from None
+    except _Mistake as mistake:
+        raise InputError(f"{origin}: {mistake}") from None
+
+
+def _check_format(version: Any) -> None:
+    if version is None:
+        raise _Mistake("format", f"missing; a profile starts with `format = {FORMAT}`")
+    if _count("format", version) > FORMAT:
+        raise _Mistake(
+            "format", f"{version} is newer than this onnxfit reads ({FORMAT}); upgrade onnxfit"
+        )
+
+
+def _settings(settings: dict[str, Any]) -> dict[str, Any]:
+    for key, value in settings.items():
+        if key not in _SETTINGS:
+            raise _Mistake(key, _unknown("key", key, [*_SETTINGS, "operators", "domains"]))
+        _expect(key, value, _SETTINGS[key])
+    if not settings.get("name"):
+        raise _Mistake("name", "missing")
+    runner = settings.get("runner")
+    if runner not in (None, *RUNNERS):
+        raise _Mistake("runner", _unknown("runner", runner, RUNNERS))
+    if runner == "onnxruntime" and not settings.get("provider"):
+        raise _Mistake("provider", 'missing; name one, such as "CPUExecutionProvider"')
+    # A profile written beside a newer onnx still opens.
+    settings["max_opset"] = min(settings.get("max_opset", NEWEST_OPSET), NEWEST_OPSET)
+    settings["min_opset"] = max(settings.get("min_opset", OLDEST_OPSET), OLDEST_OPSET)
+    if settings["max_opset"] < OLDEST_OPSET:
+        raise _Mistake("max_opset", f"onnxfit writes no opset below {OLDEST_OPSET}")
+    if settings["min_opset"] > settings["max_opset"]:
+        raise _Mistake("min_opset", f"is above max_opset, {settings['max_opset']}")
+    return settings
+
+
+def _operators(tables: Mapping[str, Any], check: bool) -> Operators:
+    sections = {"": ("operators", tables.get("operators", {}))}
+    for domain, table in _expect("domains", tables.get("domains", {}), dict).items():
+        if domain in ("", "ai.onnx"):
+            raise _Mistake(f'domains."{domain}"', "ONNX's own operators go under [operators]")
+        sections[domain] = (f'domains."{domain}"', table)
+    operators = {}
+    for domain, (section, table) in sections.items():
+        for op_type, entry in _expect(section, table, dict).items():
+            key = f"{section}.{op_type}"
+            entries = entry if isinstance(entry, list) else [] if entry is False else [entry]
+            operators[domain, op_type] = [_kernel(key, each) for each in entries]
+            if check and not domain:
+                _check_operator(key, op_type, operators[domain, op_type])
+    return operators
+
+
+def _kernel(key: str, entry: Any) -> Kernel:
+    if entry is True:
+        return Kernel()
+    if isinstance(entry, str):
+        return Kernel({MAIN: _types(key, entry)})
+    if not isinstance(entry, dict):
+        raise _Mistake(key, f'expected true, false, "TYPES", a table or a list, not {entry!r}')
+    bounds = {k: _count(f"{key}.{k}", entry.pop(k)) for k in ("since", "until") if k in entry}
+    if bounds.get("since", 0) > bounds.get("until", float("inf")):
+        raise _Mistake(f"{key}.since", f"is above until, {bounds['until']}")
+    types = {
+        MAIN if name == "types" else name: _types(f"{key}.{name}", words)
+        for name, words in entry.items()
+    }
+    return Kernel(types, **bounds)
+
+
+def _types(key: str, words: Any) -> frozenset[str]:
+    names: list[str] = []
+    for word in _expect(key, words, str).replace(",", " ").split():
+        if word not in _TYPE_WORDS:
+            raise _Mistake(key, _unknown("type", word, _TYPE_WORDS))
+        names += _GROUPS.get(word, [word])
+    return frozenset(names)
+
+
+def _check_operator(key: str, op_type: str, kernels: Iterable[Kernel]) -> None:
+    if not onnx.defs.has(op_type):
+        # It may be a vendor's, or of a newer opset. Only a near miss is taken for a mistake.
+        known = {s.name.lower(): s.name for s in onnx.defs.get_all_schemas() if not s.domain}
+        if near := difflib.get_close_matches(op_type.lower(), known, 1, 0.85):
+            raise _Mistake(key, f"unknown operator; did you mean {known[near[0]]}?")
+        return
+    if named := {name for kernel in kernels for name in kernel.types if name != MAIN}:
+        parameters = {
+            constraint.type_param_str
+            for opset in range(1, NEWEST_OPSET + 1)
+            if onnx.defs.has(op_type, opset)
+            for constraint in onnx.defs.get_schema(op_type, opset).type_constraints
+        }
+        if wrong := sorted(named - parameters):
+            choices = ["since", "until", "types", *sorted(parameters)]
+            raise _Mistake(f"{key}.{wrong[0]}", _unknown("key", wrong[0], choices))
+
+
+def _expect(key: str, value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise _Mistake(key, f"expected {_KINDS[kind]}, not {value!r}")
+    return value
+
+
+def _count(key: str, value: Any) -> int:
+    if _expect(key, value, int) < 1:
+        raise _Mistake(key, f"expected 1 or more, not {value}")
+    return int(value)
+
+
+def _unknown(what: str, word: str, choices: Collection[str]) -> str:
+    near = difflib.get_close_matches(word.lower(), choices, 1)
+    advice = f"did you mean {near[0]}?" if near else f"expected one of {', '.join(choices)}"
+    return f"unknown {what} {word!r}; {advice}"
+
+
+def render_profile(profile: Profile) -> str:
+    """Write a profile as ``parse_profile`` reads it."""
+    lines = [f"format = {FORMAT}"]
+    for key in _SETTINGS:
+        if (value := getattr(profile, key)) is not None:
+            lines.append(f"{key} = {_literal(value)}")
+    section = None
+    for domain, op_type in sorted(profile.operators):
+        if domain != section:
+            section = domain
+            lines += ["", f"[domains.{_literal(domain)}]" if domain else "[operators]"]
+        entries = [_entry(kernel) for kernel in profile.operators[domain, op_type]]
+        if len(entries) > 1:
+            entries = ["[\n" + "".join(f"  {entry},\n" for entry in entries) + "]"]
+        lines.append(f"{_key(op_type)} = {entries[0] if entries else 'false'}")
+    return "\n".join(lines) + "\n"
+
+
+def _entry(kernel: Kernel) -> str:
+    fields = {"since": kernel.since if kernel.since > 1 else None, "until": kernel.until}
+    pairs = {key: str(value) for key, value in fields.items() if value is not None}
+    for parameter, names in kernel.types.items():
+        pairs["types" if parameter == MAIN else parameter] = _literal(type_words(names))
+    if pairs.keys() <= {"types"}:
+        return pairs.get("types", "true")
+    return "{ " + ", ".join(f"{_key(key)} = {value}" for key, value in pairs.items()) + " }"
+
+
+def type_words(names: Collection[str]) -> str:
+    """Spell element types in their usual order, with whole families by one word."""
+    words = set(names)
+    for group, members in _GROUPS.items():
+        if words.issuperset(members):
+            words = words.difference(members) | {group}
+    return " ".join(word for word in _TYPE_WORDS if word in words)
+
+
+def _key(name: str) -> str:
+    return name if name.isascii() and name.isidentifier() else _literal(name)
+
+
+def _literal(value: str | int) -> str:
+    return json.dumps(value, ensure_ascii=False)  # TOML spells these as JSON does.
