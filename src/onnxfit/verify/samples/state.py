@@ -1,0 +1,52 @@
+"""Which outputs are fed back to which inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+
+import onnx_ir as ir
+
+from onnxfit.errors import UsageError
+from onnxfit.graph.names import name_of
+from onnxfit.options import listing
+
+
+def pair_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
+    """Resolve ``OUTPUT_GLOB=INPUT_GLOB`` to names: a pair's wildcards stand for the same text."""
+    outputs = {name_of(value): value for value in model.graph.outputs}
+    inputs = {name_of(value): value for value in model.graph.inputs}
+    pairs: dict[str, str] = {}
+    for output_glob, input_glob in globs.items():
+        sources = _captures(output_glob, outputs, "output")
+        targets = _captures(input_glob, inputs, "input")
+        found = {name: targets[text] for text, name in sources.items() if text in targets}
+        if not found:
+            raise UsageError(
+                f"--state {output_glob}={input_glob} pairs nothing: the wildcards must stand for "
+                f"the same text in an output ({listing(sources.values())}) and an input "
+                f"({listing(targets.values())})"
+            )
+        pairs |= found
+    feeders: dict[str, str] = {}
+    for source, target in pairs.items():
+        if (other := feeders.setdefault(target, source)) != source:
+            raise UsageError(f"--state feeds both {other!r} and {source!r} to {target!r}")
+        given, wanted = outputs[source].dtype, inputs[target].dtype
+        if given and wanted and given != wanted:
+            raise UsageError(
+                f"--state feeds {source!r}, which is {given.name.lower()}, to {target!r}, "
+                f"which is {wanted.name.lower()}"
+            )
+    return pairs
+
+
+def _captures(glob: str, names: Collection[str], kind: str) -> dict[tuple[str, ...], str]:
+    """Return the names that a glob matches, by what its wildcards stand for."""
+    if glob in names:
+        return {(): glob}
+    pattern = re.compile(re.escape(glob).replace(r"\*", "(.*)").replace(r"\?", "(.)"))
+    found = {match.groups(): name for name in names if (match := pattern.fullmatch(name))}
+    if not found:
+        raise UsageError(f"--state {glob!r} matches no {kind}; the model has {listing(names)}")
+    return found
