@@ -1,0 +1,66 @@
+"""Find each optional runtime, or skip the test with the reason. `.ci/runtimes.sh` installs them."""
+
+import os
+import shutil
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from onnxfit.errors import MissingRuntimeError
+from onnxfit.options import Options
+from onnxfit.runtimes.devices import open_device
+from onnxfit.targets.profile import Profile
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def myriad_python():
+    """Return the interpreter to pass as ``target_python``."""
+    python = os.environ.get("ONNXFIT_MYRIAD_PYTHON")
+    if not python:
+        pytest.skip("ONNXFIT_MYRIAD_PYTHON does not name a Python with OpenVINO 2021.4.2")
+    return python
+
+
+@contextmanager
+def device(runner, **options):
+    """Open the real runtime of "onnxruntime", "webgpu", "openvino" or "myriad"."""
+    if runner == "myriad":
+        options["target_python"] = myriad_python()
+    with ExitStack() as cleanup:
+        try:
+            opened = open_device(Profile(runner, runner=runner), Options(**options), cleanup)
+        except MissingRuntimeError as error:
+            pytest.skip(str(error))
+        yield opened
+
+
+def require(runner):
+    """Skip unless that runtime works here."""
+    with device(runner):
+        pass
+
+
+def dotnet():
+    root = os.environ.get("DOTNET_ROOT")
+    return (root and shutil.which("dotnet", path=root)) or _program("dotnet")
+
+
+def node():
+    return _program("node")
+
+
+def node_modules():
+    folder = Path(os.environ.get("ONNXFIT_NODE_MODULES", CHECKOUT / "examples/node/node_modules"))
+    if not folder.is_dir():
+        pytest.skip("the Node packages are missing: npm install --ignore-scripts in examples/node")
+    return folder
+
+
+def chromium():
+    return _program("chromium")
+
+
+def _program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not on PATH")
