@@ -1,0 +1,36 @@
+"""Importing TFLite models, with LiteRT as the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnxfit.importers.source import Source, Workspace
+from onnxfit.importers.tflite.part import Part, choose_part
+from onnxfit.importers.tflite.reader import read_model
+from onnxfit.importers.tflite.registry import Operation
+from onnxfit.importers.tflite.translation import Translation, translate_part
+from onnxfit.options import Options
+
+
+def import_tflite(path: Path, workspace: Workspace) -> Source:
+    """Translate a model, and set LiteRT up as its reference."""
+    return translate_tflite(path, workspace.options)
+
+
+def translate_tflite(
+    path: Path, options: Options | None = None, extra: Mapping[str, Operation] | None = None
+) -> Source:
+    """Translate a model, with no reference. ``extra`` adds custom or Flex operators by name."""
+    model = read_model(path)
+    part = choose_part(model, options or Options())
+    return _source(part, translate_part(model, part, extra or {}))
+
+
+def _source(part: Part, translation: Translation) -> Source:
+    quantization = {
+        name: (float(tensor.quantization.scale), int(tensor.quantization.zero_point))
+        for name, tensor in {**part.inputs, **part.outputs}.items()
+        if tensor.is_quantized and tensor.quantization and not tensor.quantization.scale.ndim
+    }
+    return Source(translation.model, "tflite", None, translation.state, quantization)

@@ -1,0 +1,63 @@
+"""Fourier transforms. A complex tensor is a float tensor with a trailing axis of 2."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.shapes import dims
+from onnxfit.graph.tensors import Array, derived
+
+_LONGEST_MATRIX = 512
+"""Up to this length a product with the transform's matrix is faster than ONNX Runtime's DFT."""
+
+_LONGEST_UNEVEN_MATRIX = 2048
+"""For a length that is no power of two, that DFT is far slower still, and loses two digits."""
+
+
+def real_part(b: Builder, z: ir.Value) -> ir.Value:
+    return b.Gather(z, np.int64(0), axis=-1)
+
+
+def imaginary_part(b: Builder, z: ir.Value) -> ir.Value:
+    return b.Gather(z, np.int64(1), axis=-1)
+
+
+def make_complex(b: Builder, real: ir.Value, imaginary: ir.Value) -> ir.Value:
+    return b.Concat(b.Unsqueeze(real, axes=[-1]), b.Unsqueeze(imaginary, axes=[-1]), axis=-1)
+
+
+def complex_product(b: Builder, z: ir.Value, w: ir.Value) -> ir.Value:
+    """Multiply with broadcasting, as ``z * Re(w) + i z * Im(w)``."""
+    turned = b.Mul(b.Gather(z, np.int64([1, 0]), axis=-1), [-1.0, 1.0])
+    real, imaginary = (b.Gather(w, np.int64([part]), axis=-1) for part in (0, 1))
+    return b.Add(b.Mul(z, real), b.Mul(turned, imaginary))
+
+
+def fft(b: Builder, z: ir.Value, axis: int, length: int | ir.Value | None = None) -> ir.Value:
+    """Transform a complex tensor, cut or padded to a length, along an axis counted from 0."""
+    return b.DFT(z, np.int64(length) if isinstance(length, int) else length, axis=axis)
+
+
+def rfft(b: Builder, x: ir.Value, axis: int, length: int | ir.Value) -> ir.Value:
+    """Transform a real tensor's last axis, which is ``axis``, into ``length // 2 + 1`` bins."""
+    samples = (dims(x) or [None])[-1]
+    if not isinstance(length, int) or samples is None or not _suits_matrix(length):
+        size = np.int64(length) if isinstance(length, int) else length
+        return b.DFT(b.Unsqueeze(x, axes=[-1]), size, axis=axis, onesided=1)
+    if samples > length:
+        x, samples = b.Slice(x, starts=[0], ends=[length], axes=[-1]), length
+    bins = length // 2 + 1
+    matrix = derived(lambda: _matrix(samples, length), ir.DataType.FLOAT, (samples, 2 * bins))
+    return b.Reshape(b.MatMul(x, b.const(matrix)), [0] * axis + [bins, 2])
+
+
+def _suits_matrix(length: int) -> bool:
+    return length <= (_LONGEST_MATRIX if length.bit_count() == 1 else _LONGEST_UNEVEN_MATRIX)
+
+
+def _matrix(samples: int, length: int) -> Array:
+    turns = np.outer(np.arange(samples), np.arange(length // 2 + 1)) % length / length
+    # Rounding makes the zeros exact, so that the first and last bins are real, with a clear phase.
+    return np.exp(-2j * np.pi * turns).round(12).astype(np.complex64).view(np.float32)

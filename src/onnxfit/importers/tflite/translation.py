@@ -1,0 +1,128 @@
+"""From a TFLite file to an ONNX model with the same ports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from onnxfit.errors import UnsupportedError
+from onnxfit.graph.edit import remove_unused
+from onnxfit.graph.names import fresh_name, name_of
+from onnxfit.importers.source import IMPORT_OPSET
+from onnxfit.importers.tflite.context import Context, Value
+from onnxfit.importers.tflite.model import Model, Operator, Tensor
+from onnxfit.importers.tflite.part import Part, called_operators
+from onnxfit.importers.tflite.registry import Operation
+from onnxfit.importers.tflite.translator import Scope, Translator, find_operation, is_complex
+
+_TYPE_OPSETS = {"INT4": 21, "UINT4": 21, "INT2": 25, "FLOAT8_E4M3FN": 19, "FLOAT8_E5M2": 19}
+_WIDE_QUANTIZATION_OPSET = 21  # For 16-bit integers and for blocks.
+_COMPILED_FOR = {"edgetpu-custom-op": "the Edge TPU", "ethos-u": "Ethos-U", "DISPATCH_OP": "an NPU"}
+
+
+@dataclass(frozen=True)
+class Translation:
+    model: ir.Model
+    state: Mapping[str, str]
+    """The ports of hidden state, from output to input."""
+    values: Mapping[Tensor, Value]
+    """What became of each tensor of the chosen subgraph."""
+
+
+def translate_part(source: Model, part: Part, extra: Mapping[str, Operation]) -> Translation:
+    operators = called_operators(source, part.operators)
+    _refuse_missing(operators, extra)
+    opset = _opset(operators, extra)
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=source.path.stem or "main")
+    version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model = ir.Model(graph, ir_version=version, producer_name="onnxfit")
+    for name in (*part.inputs, *part.outputs):
+        fresh_name(model, name)  # Reserved, so that nothing inside takes it.
+    scope = _add_inputs(graph, part.inputs)
+    given = dict(scope)
+    translator = Translator(source, model, extra)
+    for operator in part.operators:
+        translator.run(graph, [operator], scope)
+        # An operator with several outputs may also compute one that --inputs replaces.
+        scope.update((tensor, given[tensor]) for tensor in operator.outputs if tensor in given)
+    b = translator.context(graph, "output")
+    for name, tensor in part.outputs.items():
+        _check_port(name, tensor)
+        _add_output(b, name, translator.stored(b, scope, tensor))
+    state = {}
+    for key, port in translator.state.ports.items():
+        name = fresh_name(model, f"{name_of(port).rpartition('_in')[0]}_out")
+        _add_output(b, name, translator.state.current.get(key, port))
+        graph.outputs[-1].shape = port.shape
+        state[name] = name_of(port)
+    remove_unused(model)
+    values = {tensor: value for tensor, value in scope.items() if isinstance(value, Value)}
+    return Translation(model, state, values)
+
+
+def _refuse_missing(operators: Sequence[Operator], extra: Mapping[str, Operation]) -> None:
+    missing = set()
+    for operator in operators:
+        if operator.name in _COMPILED_FOR:
+            raise UnsupportedError(
+                f"the model is compiled for {_COMPILED_FOR[operator.name]}, and its layers are"
+                " machine code for that device. Convert the .tflite file that it was compiled from"
+            )
+        if find_operation(operator, extra) is None:
+            is_variant = not operator.is_custom and is_complex(operator)
+            missing.add(f"{operator.name} on complex numbers" if is_variant else operator.name)
+    if missing:
+        raise UnsupportedError(
+            f"the model needs operators that onnxfit lacks: {', '.join(sorted(missing))}."
+            " --inputs and --outputs can take a part without them"
+        )
+
+
+def _opset(operators: Sequence[Operator], extra: Mapping[str, Operation]) -> int:
+    needed = {IMPORT_OPSET}
+    for operator in operators:
+        if operation := find_operation(operator, extra):
+            needed.add(operation.opset)
+        for tensor in filter(None, (*operator.inputs, *operator.outputs, *operator.intermediates)):
+            needed.add(_TYPE_OPSETS.get(tensor.type, 0))
+            if tensor.quantization and (tensor.quantization.block_size or "INT16" in tensor.type):
+                needed.add(_WIDE_QUANTIZATION_OPSET)
+    return max(needed)
+
+
+def _check_port(name: str, tensor: Tensor) -> None:
+    if tensor.dtype is ir.DataType.UNDEFINED:
+        raise UnsupportedError(
+            f"the port {name} is a {tensor.type.lower()}, which ONNX has no type for;"
+            " choose others with --inputs and --outputs"
+        )
+
+
+def _add_inputs(graph: ir.Graph, ports: Mapping[str, Tensor]) -> Scope:
+    """Nothing says that two dynamic sizes are equal, so each gets its own name."""
+    shapes = {name: _input_dims(tensor) for name, tensor in ports.items()}
+    one_batch = sum(sizes[:1] == (None,) for sizes in shapes.values()) == 1
+    scope: Scope = {}
+    for name, tensor in ports.items():
+        _check_port(name, tensor)
+        labels = [f"{name}_dim{axis}" for axis in range(len(shapes[name]))]
+        if one_batch and labels:
+            labels[0] = "batch"
+        sizes = [labels[axis] if n is None else n for axis, n in enumerate(shapes[name])]
+        scope[tensor] = Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(sizes))
+        graph.inputs.append(scope[tensor])
+    return scope
+
+
+def _input_dims(tensor: Tensor) -> tuple[int | None, ...]:
+    return tensor.carried(tensor.signature or tuple(n if n >= 0 else None for n in tensor.shape))
+
+
+def _add_output(b: Context, name: str, value: Value) -> None:
+    if value.producer() is None or value.is_graph_output():
+        value = b.Identity(value)
+    value.name = name
+    b.graph.outputs.append(value)
