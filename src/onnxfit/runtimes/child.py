@@ -61,6 +61,11 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def life(self) -> int:
+        """A number that changes when the process ends, and with it all that it had loaded."""
+        return self._process.pid if self._process.returncode is None else 0
+
     def close(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -1,7 +1,102 @@
-"""ONNX Runtime's CPU provider."""
+"""ONNX Runtime's CPU provider, which runs references, observations and simulations."""
 
 from __future__ import annotations
 
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from onnxfit.options import Limits
+from onnxfit.runtimes.child import Child
+from onnxfit.runtimes.session import Feed
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from onnxfit.files.onnx_writer import WeightStore
+    from onnxfit.files.skeleton import Skeleton
+
 
 class OnnxRuntime:
-    pass
+    """One child process that holds any number of sessions.
+
+    This module imports nothing heavy, so that the child can start while the parent loads onnx.
+    """
+
+    def __init__(self, limits: Limits, scratch: Path) -> None:
+        self._limits, self._scratch = limits, scratch
+        self._child: Child | None = None
+        self._weights: WeightStore | None = None
+        self._keys = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._child is not None:
+            self._child.close()
+
+    def start(self) -> Child:
+        """Start the child, unless it is running."""
+        if self._child is None:
+            self._child = Child("ort_runner", "ONNX Runtime", self._limits)
+        return self._child
+
+    def version(self) -> str:
+        return str(self.start().call("version", "starting"))
+
+    def load(
+        self, model: ir.Model | Skeleton | Path, *, optimise: bool = False, title: str = "the model"
+    ) -> OrtSession:
+        """Load a model as it is now. Unless ``optimise``, it runs as written, on mapped weights."""
+        from onnxfit.files.onnx_writer import WeightStore
+        from onnxfit.files.skeleton import Skeleton
+
+        if isinstance(model, Path):
+            content, root = str(model), None
+            return OrtSession(self.start(), next(self._keys), content, root, optimise, title)
+        if not isinstance(model, Skeleton):
+            self._weights = self._weights or WeightStore(self._scratch)
+            model = self._weights.skeleton(model)
+        encoded = model.proto.SerializeToString()
+        return OrtSession(self.start(), next(self._keys), encoded, str(model.root), optimise, title)
+
+
+class OrtSession:
+    """A loaded model. Leaving its ``with`` block frees it; a later run loads it again."""
+
+    def __init__(
+        self,
+        child: Child,
+        key: int,
+        model: bytes | str,
+        root: str | None,
+        optimise: bool,
+        title: str,
+    ) -> None:
+        self._child, self._key, self._title = child, key, title
+        self._arguments = {"model": model, "root": root, "optimise": optimise}
+        self._loaded_in: int | None = None
+        self._load()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, feed: Feed) -> Feed:
+        """Return every output by name. bfloat16 ones come as float32."""
+        if self._loaded_in != self._child.life:
+            self._load()
+        outputs: Feed = self._child.call("run", f"running {self._title}", key=self._key, feed=feed)
+        return outputs
+
+    def close(self) -> None:
+        if self._loaded_in is not None and self._loaded_in == self._child.life:
+            self._child.call("unload", f"unloading {self._title}", key=self._key)
+        self._loaded_in = None
+
+    def _load(self) -> None:
+        self._child.call("load", f"loading {self._title}", key=self._key, **self._arguments)
+        self._loaded_in = self._child.life

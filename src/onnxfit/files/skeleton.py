@@ -1,0 +1,119 @@
+"""A model as protobuf whose large tensors only say where their bytes are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxfit.graph.scopes import defined_values, subgraphs
+from onnxfit.graph.tensors import INLINE_BYTES, SparseTensor
+
+Locate = Callable[[ir.TensorProtocol], tuple[str, int]]
+"""Gives the location and offset to record for a large tensor."""
+
+ANNOTATED = "annotated"
+"""The key in a graph's ``meta`` for the values whose types and shapes the source stated."""
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A model that ONNX Runtime can load without a copy of its weights being made."""
+
+    proto: onnx.ModelProto
+    root: Path
+    """What locations are relative to: the top of the drive, as tensors lie in many folders."""
+
+
+def refer(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    """Make a tensor message point at its bytes."""
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def serialize(model: ir.Model, locate: Locate) -> onnx.ModelProto:
+    """Return a model's protobuf, without reading its large tensors."""
+    header = ir.Model(
+        ir.Graph([], [], nodes=[], opset_imports=model.opset_imports),
+        ir_version=model.ir_version,
+        producer_name=model.producer_name,
+        producer_version=model.producer_version,
+        domain=model.domain,
+        model_version=model.model_version,
+        doc_string=model.doc_string,
+        metadata_props=model.metadata_props,
+        device_configurations=model.device_configurations,
+    )
+    proto = ir.serde.serialize_model(header)
+    _graph(proto.graph, model.graph, locate)
+    return proto
+
+
+def _graph(proto: onnx.GraphProto, graph: ir.Graph, locate: Locate) -> None:
+    proto.name = graph.name or "graph"
+    if graph.doc_string:
+        proto.doc_string = graph.doc_string
+    for key, text in graph.metadata_props.items():
+        proto.metadata_props.add(key=key, value=text)
+    for ports, values in ((proto.input, graph.inputs), (proto.output, graph.outputs)):
+        for value in values:
+            _value(ports.add(), value)
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        if isinstance(tensor, SparseTensor):
+            sparse = proto.sparse_initializer.add(dims=tensor.shape.numpy())
+            ir.serde.serialize_tensor_into(sparse.values, tensor.values)
+            ir.serde.serialize_tensor_into(sparse.indices, tensor.indices)
+            sparse.values.name = name
+        else:
+            dense = proto.initializer.add()
+            _tensor(dense, tensor, locate)
+            dense.name = name
+    for node in graph:
+        _node(proto.node.add(), node, locate)
+    annotated = graph.meta.get(ANNOTATED, ())
+    for value in defined_values(graph):
+        # What inference cannot find again is kept: the source's word, and other domains' types.
+        producer = value.producer()
+        stated = producer is not None and (value.name in annotated or producer.domain)
+        if stated and value.type is not None and not value.is_graph_output():
+            _value(proto.value_info.add(), value)
+
+
+def _value(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
+    ir.serde.serialize_value_into(proto, value)
+    if value.type is None and "type_proto" in value.meta:
+        proto.type.CopyFrom(value.meta["type_proto"])
+
+
+def _node(proto: onnx.NodeProto, node: ir.Node, locate: Locate) -> None:
+    if not subgraphs(node):
+        ir.serde.serialize_node_into(proto, node)
+        return
+    proto.op_type, proto.domain, proto.name = node.op_type, node.domain, node.name or ""
+    proto.input.extend(value.name or "" if value else "" for value in node.inputs)
+    proto.output.extend(value.name or "" for value in node.outputs)
+    if node.doc_string:
+        proto.doc_string = node.doc_string
+    for key, text in node.metadata_props.items():
+        proto.metadata_props.add(key=key, value=text)
+    for name, given in node.attributes.items():
+        if given.type is ir.AttributeType.GRAPH:
+            _graph(proto.attribute.add(name=name, type="GRAPH").g, given.value, locate)
+        else:
+            ir.serde.serialize_attribute_into(proto.attribute.add(), given)
+
+
+def _tensor(proto: onnx.TensorProto, tensor: ir.TensorProtocol, locate: Locate) -> None:
+    if tensor.dtype == ir.DataType.STRING or tensor.nbytes <= INLINE_BYTES:
+        ir.serde.serialize_tensor_into(proto, tensor)
+        return
+    proto.data_type = int(tensor.dtype)
+    proto.dims.extend(tensor.shape.numpy())
+    refer(proto, *locate(tensor), tensor.nbytes)
