@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from onnxfit.errors import MissingRuntimeError, RunnerError
 from onnxfit.options import Options
@@ -25,9 +23,7 @@ class _Recipe:
     runner: str
     title: str
     cure: str
-    writes_ir: bool = False
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    environment: Mapping[str, str] = field(default_factory=dict)
+    provider: str | None = None
 
 
 def open_device(profile: Profile, options: Options, cleanup: ExitStack) -> Device:
@@ -47,10 +43,10 @@ def open_device(profile: Profile, options: Options, cleanup: ExitStack) -> Devic
                 recipe.title,
                 options.limits,
                 python=options.target_python,
-                environment={**recipe.environment, "TMPDIR": folder},
+                environment={"TMPDIR": folder},
             )
             started.enter_context(child)
-            device = Device(child, writes_ir=recipe.writes_ir, settings=recipe.settings)
+            device = Device(child, recipe.provider)
         except (MissingRuntimeError, RunnerError) as error:
             raise MissingRuntimeError(f"{str(error).rstrip('. ')}; {recipe.cure}") from None
         cleanup.enter_context(started.pop_all())
@@ -66,7 +62,7 @@ def _recipe(profile: Profile) -> _Recipe:
                 f"ONNX Runtime's {provider}",
                 "install a build of ONNX Runtime that has it, and its drivers,"
                 " or name such an install with --target-python",
-                settings={"provider": provider},
+                provider=provider,
             )
         case "webgpu":
             return _Recipe(
@@ -74,23 +70,19 @@ def _recipe(profile: Profile) -> _Recipe:
                 "WebGPU",
                 "it needs onnxfit's webgpu extra, and a GPU with float16 shaders"
                 " or a recent lavapipe named by VK_ICD_FILENAMES",
-                settings={"provider": _WEBGPU},
-                # Only a machine with no GPU falls back to a software adapter.
-                environment={"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"},
+                provider=_WEBGPU,
             )
         case "openvino":
             return _Recipe(
                 "openvino_runner",
                 "OpenVINO",
                 "install onnxfit's openvino extra, or name an install with --target-python",
-                writes_ir=True,
             )
         case "myriad":
             return _Recipe(
                 "myriad_runner",
-                "The MYRIAD compiler",
+                "OpenVINO's MYRIAD plugin",
                 "point --target-python at a Python 3.9 with openvino==2021.4.2,"
                 " on a system with libusb-1.0",
-                writes_ir=True,
             )
     raise MissingRuntimeError(f"the target {profile.name} has no runtime of its own")

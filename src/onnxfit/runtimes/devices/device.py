@@ -2,60 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
+
+import ml_dtypes
+import onnx.parser
 
 from onnxfit.errors import RunnerError, UnsupportedError
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import Feed
 
-
-@dataclass(frozen=True)
-class Loaded:
-    """A model that the runtime accepted. Closing it frees the runtime's memory."""
-
-    _child: Child
-    _key: int
-    runs: bool = True
-    """False if it was only compiled, because the device itself is absent."""
-    output_shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
-    """As compiled. None is a dynamic size, and an output of unknown rank is left out."""
-    fallback_nodes: Sequence[str] = ()
-    """What ONNX Runtime gave to the CPU instead of the provider, named as after its own fusions."""
-    notes: Sequence[str] = ()
-    """Sentences for the report."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def run(self, feed: Feed) -> Feed:
-        if not self.runs:
-            raise RunnerError(
-                f"{self._child.title} compiled the model, but has no device to run it"
-            )
-        outputs: Feed = self._child.call("run", "running the model", key=self._key, feed=feed)
-        return outputs
-
-    def close(self) -> None:
-        with contextlib.suppress(RunnerError):  # A runner that died has freed everything.
-            self._child.call("close", "unloading the model", key=self._key)
+# A provider's drivers and its float16 support show only once something runs on it.
+_TRIAL = """
+    <ir_version: 7, opset_import: ["": 13]>
+    trial (float16[1] x) => (float16[1] y) { y = Add(x, x) }
+"""
 
 
 class Device:
-    """A started runner. It loads any number of models, and outlives a crash on one of them."""
+    """A started runner. It loads any number of models, and outlives a crash on one of them.
 
-    def __init__(self, child: Child, *, writes_ir: bool, settings: Mapping[str, Any]) -> None:
-        self.title, self.writes_ir = child.title, writes_ir
-        self._child, self._settings = child, settings
-        self._next_key: Callable[[], int] = itertools.count().__next__
-        started = child.call("start", "starting", **settings)
+    With a ``provider`` the runner is ONNX Runtime's, and without one it is OpenVINO's.
+    """
+
+    def __init__(self, child: Child, provider: str | None) -> None:
+        self.title, self.writes_ir = child.title, provider is None
+        self._child, self._keys = child, itertools.count()
+        self._settings = {"provider": provider} if provider else {}
+        trial = {"trial": onnx.parser.parse_model(_TRIAL).SerializeToString()} if provider else {}
+        started = child.call("start", "starting", **self._settings, **trial)
         self._versions: dict[str, str] = started["versions"]
         self.notes: Sequence[str] = tuple(started["notes"])
 
@@ -65,11 +42,8 @@ class Device:
 
     def load(self, path: Path) -> Loaded:
         """Compile an ONNX file, or IR from ``write_ir``. A refusal raises ``RunnerError``."""
-        key = self._next_key()
-        facts = self._child.call(
-            "load", "compiling the model", key=key, path=str(path), **self._settings
-        )
-        return Loaded(self._child, key, notes=self.notes, **facts)
+        arguments = {"path": str(path), **self._settings}
+        return Loaded(self._child, next(self._keys), arguments, self.notes)
 
     def write_ir(self, onnx_path: Path, xml_path: Path) -> None:
         """Write OpenVINO IR, with its weights in the ``.bin`` file of the same stem."""
@@ -78,3 +52,57 @@ class Device:
                 f"{self.title} cannot write OpenVINO IR; use --target openvino or --target myriad"
             )
         self._child.call("write_ir", "writing IR", onnx_path=str(onnx_path), xml_path=str(xml_path))
+
+
+class Loaded:
+    """A model that the runtime accepted. Closing it frees it; a later run compiles it again."""
+
+    def __init__(
+        self, child: Child, key: int, arguments: Mapping[str, str], notes: Sequence[str]
+    ) -> None:
+        self._child, self._key, self._arguments = child, key, arguments
+        self._compiled_in: int | None = None
+        facts = self._compile()
+        self.runs: bool = facts.get("runs", True)
+        """False if it was only compiled, because the device itself is absent."""
+        self.output_shapes: Mapping[str, tuple[int | None, ...]] = facts["output_shapes"]
+        """As compiled. None is a dynamic size, and an output of unknown rank is left out."""
+        self.fallback_nodes: Sequence[str] = facts.get("fallback_nodes", [])
+        """What ONNX Runtime gave to the CPU instead of the provider, named after its fusions."""
+        self.notes = notes
+        """Sentences for the report."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, feed: Feed) -> Feed:
+        """Return every output by name. bfloat16 ones come as float32."""
+        if not self.runs:
+            raise RunnerError(
+                f"{self._child.title} compiled the model, but has no device to run it"
+            )
+        if self._compiled_in != self._child.life:
+            self._compile()
+        plain = {name: _without_bfloat16(value) for name, value in feed.items()}
+        outputs: Feed = self._child.call("run", "running the model", key=self._key, feed=plain)
+        return outputs
+
+    def close(self) -> None:
+        if self._compiled_in == self._child.life:
+            self._child.call("unload", "unloading the model", key=self._key)
+        self._compiled_in = None
+
+    def _compile(self) -> Any:
+        stage = "compiling the model"
+        facts = self._child.call("compile_model", stage, key=self._key, **self._arguments)
+        self._compiled_in = self._child.life
+        return facts
+
+
+def _without_bfloat16(value: Any) -> Any:
+    """Send bfloat16 as its bits, since the Python of ``--target-python`` may lack ml_dtypes."""
+    is_bfloat16 = getattr(value, "dtype", None) == ml_dtypes.bfloat16
+    return value.view("uint16") if is_bfloat16 else value

@@ -77,7 +77,7 @@ def start() -> dict[str, Any]:
     return {"versions": {"openvino": _engine().get_version().split("-")[0]}, "notes": notes}
 
 
-def load(key: int, path: str, plugin: str = "MYRIAD") -> dict[str, Any]:
+def compile_model(key: int, path: str, plugin: str = "MYRIAD") -> dict[str, Any]:
     network = _core().read_network(path)
     with tempfile.TemporaryDirectory() as folder:
         outputs = _outputs(network, Path(folder))
@@ -97,7 +97,7 @@ def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
     return {name: a.reshape(()) if outputs[name].shape == () else a for name, a in arrays.items()}
 
 
-def close(key: int) -> None:
+def unload(key: int) -> None:
     _loaded.pop(key, None)
 
 
@@ -158,4 +158,4 @@ def _dtype(precision: str) -> str:
 
 
 if __name__ == "__main__":
-    wire.serve(start, load, run, close, write_ir)
+    wire.serve(start, compile_model, run, unload, write_ir)

@@ -49,7 +49,7 @@ def start() -> dict[str, Any]:
     return {"versions": {"openvino": _openvino().__version__.split("-")[0]}, "notes": [note]}
 
 
-def load(key: int, path: str) -> dict[str, Any]:
+def compile_model(key: int, path: str) -> dict[str, Any]:
     model = _core().read_model(path)
     # A tensor may have several names, but each result is named after its ONNX output.
     names = [_RESULT_SUFFIX.sub("", result.get_friendly_name()) for result in model.get_results()]
@@ -57,7 +57,6 @@ def load(key: int, path: str) -> dict[str, Any]:
     _loaded[key] = compiled, names
     shapes = {name: compiled.output(i).get_partial_shape() for i, name in enumerate(names)}
     return {
-        "runs": True,
         "output_shapes": {
             name: tuple(size.get_length() if size.is_static else None for size in shape)
             for name, shape in shapes.items()
@@ -73,12 +72,12 @@ def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
         fed = sorted(port.get_names() & feed.keys())
         if not fed:
             raise ValueError(f"the input {port.get_any_name()} was not fed")
-        request.set_input_tensor(index, _to_tensor(feed[fed[0]]))
+        request.set_input_tensor(index, _to_tensor(feed[fed[0]], port.get_element_type()))
     request.infer()
     return {name: _to_array(request.get_output_tensor(i)) for i, name in enumerate(names)}
 
 
-def close(key: int) -> None:
+def unload(key: int) -> None:
     _loaded.pop(key, None)
 
 
@@ -86,12 +85,12 @@ def write_ir(onnx_path: str, xml_path: str) -> None:
     _openvino().save_model(_core().read_model(onnx_path), xml_path, compress_to_fp16=False)
 
 
-def _to_tensor(array: Any) -> Any:
+def _to_tensor(array: Any, wanted: Any) -> Any:
     """Wrap an array in a tensor of its own type, so that OpenVINO refuses a wrong one."""
     openvino = _openvino()
-    if array.dtype.name == "bfloat16":
+    if wanted == openvino.Type.bf16 and array.dtype == np.uint16:
         tensor = openvino.Tensor(openvino.Type.bf16, array.shape)
-        tensor.data.view(np.uint16)[...] = array.view(np.uint16)
+        tensor.data.view(np.uint16)[...] = array
         return tensor
     return openvino.Tensor(array.astype(str) if array.dtype == object else array)
 
@@ -101,11 +100,9 @@ def _to_array(tensor: Any) -> Any:
     if tensor.element_type == types.string:
         return tensor.str_data.astype(object)
     if tensor.element_type == types.bf16:  # OpenVINO labels its bits as float16.
-        import ml_dtypes
-
-        return tensor.data.view(ml_dtypes.bfloat16).copy()
+        return wire.widen_bfloat16(tensor.data.view(np.uint16))
     return tensor.data.copy()
 
 
 if __name__ == "__main__":
-    wire.serve(start, load, run, close, write_ir)
+    wire.serve(start, compile_model, run, unload, write_ir)

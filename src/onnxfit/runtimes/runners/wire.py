@@ -22,6 +22,11 @@ class MissingRuntime(Exception):
     """Raised by a runner whose runtime or device is absent."""
 
 
+def widen_bfloat16(bits: Any) -> Any:
+    """Turn bfloat16 values, held as uint16, into float32, which every numpy has."""
+    return (bits.ravel().astype(np.uint32) << 16).view(np.float32).reshape(bits.shape)
+
+
 def send(stream: IO[bytes], message: Any) -> None:
     """Write one message."""
     arrays: list[Any] = []
