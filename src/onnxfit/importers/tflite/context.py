@@ -22,7 +22,14 @@ if TYPE_CHECKING:
 Value = ir.Value
 FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
 
+_RARELY_SUPPORTED = (BOOL, ir.DataType.INT16, ir.DataType.UINT16)
+
 ACTIVATION_RANGES = {"RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
+
+
+def settings_of(node: ir.Node) -> dict[str, Any]:
+    """Return a node's attributes as a builder takes them."""
+    return {name: given.value for name, given in node.attributes.items()}
 
 
 class Context(Builder):
@@ -55,6 +62,13 @@ class Context(Builder):
         if (sizes := dims(value)) is None:
             raise self.unsupported("on a tensor of unknown rank")
         return sizes
+
+    def fixed_dims(self, value: Value, start: int = 0) -> list[int]:
+        """Return ``value.shape[start:]``, which has to be known."""
+        sizes = self.dims(value)[start:]
+        if None in sizes:
+            raise self.unsupported(f"with a dynamic shape for {name_of(value)}")
+        return [size for size in sizes if size is not None]
 
     def rank(self, value: Value) -> int:
         return len(self.dims(value))
@@ -102,8 +116,9 @@ class Context(Builder):
         def spread(parameter: Value | None) -> Array:
             values = np.asarray(self.array(parameter), real.dtype)
             if block:
-                return values.take(np.arange(real.shape[axis]) // block, axis)
-            return values.reshape(-1, *[1] * (real.ndim - axis - 1)) if values.ndim else values
+                return np.asarray(values.take(np.arange(real.shape[axis]) // block, axis))
+            trailing = (1,) * (real.ndim - axis - 1) if values.ndim else ()
+            return values.reshape(values.shape + trailing)
 
         scale, *zero_point = map(spread, node.inputs[1:])
         return np.asarray((real - sum(zero_point)) * scale)
@@ -114,12 +129,20 @@ class Context(Builder):
             raise self.unsupported(f"with {what} computed at run time")
         return array.tolist()
 
+    def axis(self, value: Value) -> int:
+        """Return an axis that is given as an input."""
+        return int(np.ravel(self.static(value, "an axis"))[0])
+
     def shared(self, key: Hashable, name: str, make: Callable[[], Any]) -> Value:
         """Return a constant of the main graph, which is made once for each key."""
         constants = self.translator.constants
         if key not in constants:
             constants[key] = Builder(self.model).const(make(), name=name or "constant")
         return constants[key]
+
+    def widened(self, value: Value) -> Value:
+        """Cast booleans and 16-bit integers to int32, for operators that runtimes lack them in."""
+        return self.cast(value, INT32) if value.dtype in _RARELY_SUPPORTED else value
 
     # Layout
 
@@ -134,8 +157,8 @@ class Context(Builder):
         node = value.producer()
         if node is None or not self._is_decoding(node):
             return self.Transpose(value, perm=perm)
-        stored, *parameters = (given for given in node.inputs if given is not None)
-        settings = {key: given.value for key, given in node.attributes.items()}
+        stored, *parameters = filter(None, node.inputs)
+        settings = settings_of(node)
         if "axis" in settings:
             settings["axis"] = perm.index(settings["axis"])
         if "block_size" in settings:
@@ -152,8 +175,8 @@ class Context(Builder):
         node = value.producer()
         if node is None or not self._is_decoding(node) or "axis" in node.attributes:
             return self.Reshape(value, list(shape), allowzero=1 if 0 in shape else None)
-        stored, *parameters = (given for given in node.inputs if given is not None)
-        settings = {key: given.value for key, given in node.attributes.items()}
+        stored, *parameters = filter(None, node.inputs)
+        settings = settings_of(node)
         return self.op(node.op_type, self.reshape(stored, shape), *parameters, **settings)
 
     def channels_first(self, value: Value) -> Value:
@@ -227,9 +250,9 @@ class Context(Builder):
             return self.Tanh(value)
         if name == "SIGN_BIT":
             return self.Cast(self.Less(value, 0), to=value.dtype)
-        if name == "RELU" and value.dtype != INT64:
+        if name == "RELU" and value.dtype == FLOAT:
             return self.Relu(value)
-        return self.Clip(value, *ACTIVATION_RANGES[name])
+        return self.Clip(self.widened(value), *ACTIVATION_RANGES[name])
 
     # State and other subgraphs
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.tensors import Array
@@ -69,6 +70,14 @@ class Tensor:
     def is_quantized(self) -> bool:
         """Whether it is a narrow integer with a scale. A bias of 32 or 64 bits does not count."""
         return self.quantization is not None and self.type in _QUANTIZED_TYPES
+
+    def has_scale_of(self, other: Tensor) -> bool:
+        """Say whether equal stored values stand for equal numbers in both."""
+        ours, theirs = self.quantization, other.quantization
+        if ours is None or theirs is None:
+            return True
+        same_scale = np.array_equal(ours.scale, theirs.scale)
+        return same_scale and np.array_equal(ours.zero_point, theirs.zero_point)
 
     def carried(self, dims: Dims) -> Dims:
         """Turn TFLite's sizes into those of the ONNX value."""

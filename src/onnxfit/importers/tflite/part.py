@@ -106,7 +106,7 @@ def _between(
         return any(inner.name in names for inner in called_operators(model, [operator]))
 
     def walk(keep_writers: bool) -> tuple[list[Operator], set[Tensor | None]]:
-        needed: set[Tensor | None] = set(outputs.values()).difference(given)
+        needed: set[Tensor | None] = {t for t in outputs.values() if t not in given}
         kept = []
         for operator in reversed(subgraph.operators):
             if needed.intersection(operator.outputs) or (keep_writers and uses(operator, _WRITERS)):

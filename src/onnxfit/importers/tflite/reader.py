@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ _ENUMERATIONS = {
 }
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Sized)
 
 
 def read_model(path: Path) -> Model:
@@ -104,7 +105,7 @@ class _Reader:
     def _indices(self, table: Table, field: int) -> tuple[int, ...]:
         return self._counted(table.integers(field, MOST_ENTRIES))
 
-    def _counted(self, entries: Any) -> Any:
+    def _counted(self, entries: S) -> S:
         """Tables may share a list, so a small file can declare any amount of work."""
         self._entries_left -= len(entries)
         if self._entries_left < 0:

@@ -10,11 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.errors import InputError, UnsupportedError
-from onnxfit.graph.constants import attribute
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import MappedTensor
 from onnxfit.importers.tflite import ops as ops  # Fills the registry.
-from onnxfit.importers.tflite.context import ACTIVATION_RANGES, FLOAT, Context, Value
+from onnxfit.importers.tflite.context import ACTIVATION_RANGES, FLOAT, Context, Value, settings_of
 from onnxfit.importers.tflite.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.registry import BUILTINS, COMPLEX, CUSTOM, Operation
 from onnxfit.importers.tflite.state import State
@@ -126,7 +125,7 @@ class Translator:
             fused = "NONE"
         for tensor, result in zip(operator.outputs, results, strict=True):
             if isinstance(result, Value) and tensor.dtype is not ir.DataType.UNDEFINED:
-                result = _finish(b, result, tensor, fused)
+                result = _finish(b, result, tensor, fused, inputs)
                 _describe(result, tensor)
             scope[tensor] = result
 
@@ -138,7 +137,9 @@ class Translator:
         return b.real(self.stored(b, scope, tensor), tensor)
 
 
-def _finish(b: Context, value: Value, tensor: Tensor, activation: str) -> Value:
+def _finish(
+    b: Context, value: Value, tensor: Tensor, activation: str, inputs: Sequence[Any]
+) -> Value:
     """Apply the fused activation, and bring a result to its tensor's type."""
     if value.type is None:
         value.type = ir.TensorType(FLOAT if tensor.is_quantized else tensor.dtype)
@@ -148,10 +149,12 @@ def _finish(b: Context, value: Value, tensor: Tensor, activation: str) -> Value:
     if activation == "NONE" and not quantizes:
         return b.cast(value, tensor.dtype)
     # Runtimes fuse these nodes into the one before them, so a change of layout has to come last.
-    node = value.producer()
+    node = None if value in inputs else value.producer()
     per_axis = tensor.quantization is not None and tensor.quantization.scale.ndim
-    if node and node.op_type == "Transpose" and not per_axis and (inner := node.inputs[0]):
-        return b.Transpose(_finish(b, inner, tensor, activation), perm=attribute(node, "perm"))
+    if node and node.op_type in ("Transpose", "Reshape") and not per_axis:
+        inner, *others = filter(None, node.inputs)
+        inner = _finish(b, inner, tensor, activation, inputs)
+        return b.op(node.op_type, inner, *others, **settings_of(node))
     value = b.activation(value, activation)
     return b.quantize(value, tensor) if quantizes else b.cast(value, tensor.dtype)
 

@@ -2,8 +2,26 @@
 
 from onnxfit.importers.tflite.ops import (
     activations,
+    blocks,
+    conversion,
+    convolution,
+    elementwise,
+    pooling,
+    reduction,
+    resize,
+    shapes,
+    slicing,
 )
 
 __all__ = [
     "activations",
+    "blocks",
+    "conversion",
+    "convolution",
+    "elementwise",
+    "pooling",
+    "reduction",
+    "resize",
+    "shapes",
+    "slicing",
 ]

@@ -1,0 +1,195 @@
+"""Convolutions and matrix products.
+
+Quantised ones come out as DequantizeLinear on every operand, the operator, and QuantizeLinear,
+with nothing between: the group that runtimes fuse into one integer kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxfit.graph.constants import constant
+from onnxfit.graph.shapes import dims
+from onnxfit.importers.tflite.context import INT32, Context, Value
+from onnxfit.importers.tflite.model import Quantization
+from onnxfit.importers.tflite.registry import builtin
+from onnxfit.importers.tflite.windows import padded, transposed_convolution
+
+
+@builtin("CONV_2D", "DEPTHWISE_CONV_2D")
+def conv_2d(
+    b: Context,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Value:
+    """Weights are [out, height, width, in], or [1, height, width, out] if depthwise."""
+    perm = [0, 3, 1, 2] if b.operator.name == "CONV_2D" else [3, 0, 1, 2]
+    strides, dilations = [stride_h, stride_w], [dilation_h_factor, dilation_w_factor]
+    return _convolve(b, x, b.transpose(weights, perm), bias, padding, strides, dilations)
+
+
+@builtin("CONV_3D")
+def conv_3d(
+    b: Context,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: str,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Value:
+    """Weights are [depth, height, width, in, out]."""
+    strides = [stride_d, stride_h, stride_w]
+    dilations = [dilation_d_factor, dilation_h_factor, dilation_w_factor]
+    return _convolve(b, x, b.transpose(weights, [4, 3, 0, 1, 2]), bias, padding, strides, dilations)
+
+
+@builtin("TRANSPOSE_CONV")
+def transpose_conv(
+    b: Context,
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    stride_h: int,
+    stride_w: int,
+) -> Value:
+    """Weights are [out, height, width, in]."""
+    return _spread(b, shape, b.transpose(weights, [3, 0, 1, 2]), x, bias, [stride_h, stride_w])
+
+
+@builtin("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(
+    b: Context,
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Value:
+    """Weights are [depth, height, width, out, in]."""
+    strides = [stride_d, stride_h, stride_w]
+    dilations = [dilation_d_factor, dilation_h_factor, dilation_w_factor]
+    return _spread(b, shape, b.transpose(weights, [4, 3, 0, 1, 2]), x, bias, strides, dilations)
+
+
+@builtin("FULLY_CONNECTED")
+def fully_connected(
+    b: Context,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    keep_num_dims: bool = False,
+    weights_format: str = "DEFAULT",
+) -> Value:
+    """Weights are [out, in]. The input is cut into rows of that length, whatever its shape."""
+    if weights_format != "DEFAULT":
+        raise b.unsupported("with shuffled weights")
+    depth, bias = b.dims(weights)[1], _real_bias(b, bias, 0)
+    rows = x
+    if depth is None:
+        rows = b.Reshape(x, b.vector(-1, b.sizes(weights, 1)))
+    elif (dims(x) or [])[1:] != [depth]:
+        rows = b.reshape(x, [-1, depth])
+    is_batched = keep_num_dims and b.rank(x) != 2
+    if not b.input(0).is_quantized and (is_batched or b.input(1).is_quantized):
+        # ONNX Runtime fuses quantised weights under a float input only into a MatMul.
+        y = b.MatMul(x if is_batched else rows, b.transpose(weights, [1, 0]))
+        return y if bias is None else b.Add(y, bias)
+    y = _biased(b, bias, lambda fused: b.Gemm(rows, weights, fused, transB=1))
+    return b.Reshape(y, b.vector(b.sizes(x, 0, -1), b.sizes(weights, 0, 1))) if is_batched else y
+
+
+@builtin("BATCH_MATMUL")
+def batch_matmul(
+    b: Context, x: Value, y: Value, *, adj_x: bool = False, adj_y: bool = False
+) -> Value:
+    def adjoint(value: Value) -> Value:
+        *batch, rows, columns = range(b.rank(value))
+        return b.transpose(value, [*batch, columns, rows])
+
+    if b.output.dtype == INT32:  # The accumulators themselves, with the zero points taken off.
+        raise b.unsupported("with an int32 result")
+    return b.MatMul(adjoint(x) if adj_x else x, adjoint(y) if adj_y else y)
+
+
+def _convolve(
+    b: Context,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    padding: str,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> Value:
+    depth, *kernel = b.fixed_dims(weights, 1)
+    groups = (b.dims(x)[-1] or b.input(0).shape[-1]) // depth
+    x, attributes = padded(b, b.channels_first(x), padding, kernel, strides, dilations)
+    attributes["group"] = groups if groups > 1 else None
+    y = _biased(b, _real_bias(b, bias, 0), lambda fused: b.Conv(x, weights, fused, **attributes))
+    return b.channels_last(y)
+
+
+def _spread(
+    b: Context,
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None,
+    strides: Sequence[int],
+    dilations: Sequence[int] | None = None,
+) -> Value:
+    # With a dynamic batch the shape is computed, and the file still knows its spatial part.
+    known = b.output.dims if (array := constant(shape)) is None else array.tolist()
+    spatial = [size for size in (known or ())[1:-1] if size is not None]
+    sizes = spatial if len(spatial) == len(strides) else b.Slice(shape, [1], [-1])
+    x = b.channels_first(x)
+    y = _biased(
+        b,
+        _real_bias(b, bias, 2),
+        lambda fused: transposed_convolution(b, x, weights, fused, sizes, strides, dilations),
+    )
+    return b.channels_last(y)
+
+
+def _real_bias(b: Context, bias: Value | None, source: int) -> Value | None:
+    """LiteRT adds an integer bias to the accumulator, whatever scale the file gives it."""
+    if bias is None:
+        return None
+    if b.rank(bias) != 1:
+        bias = b.reshape(bias, [-1])
+    activations, weights = b.input(source).quantization, b.input(1).quantization
+    if activations is None or weights is None:
+        return bias
+    scale = np.asarray(activations.scale * weights.scale)
+    return b.dequantize(bias, Quantization(scale, np.zeros(scale.shape, np.int32)))
+
+
+def _biased(b: Context, bias: Value | None, product: Callable[[Value | None], Value]) -> Value:
+    """Keep a 64-bit bias out of the product, where ONNX Runtime would squeeze it into 32 bits."""
+    if bias is None or not any(tensor and tensor.type == "INT64" for tensor in b.operator.inputs):
+        return product(bias)
+    y = product(None)
+    return b.Add(y, b.reshape(bias, [-1] + [1] * (b.rank(y) - 2)))

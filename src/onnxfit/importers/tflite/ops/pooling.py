@@ -1,0 +1,44 @@
+"""Pooling. Padding never counts towards an average."""
+
+from __future__ import annotations
+
+import math
+
+from onnxfit.importers.tflite.context import Context, Value
+from onnxfit.importers.tflite.registry import builtin
+from onnxfit.importers.tflite.windows import padded
+
+
+@builtin("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")
+def pool_2d(
+    b: Context,
+    x: Value,
+    *,
+    padding: str,
+    stride_h: int,
+    stride_w: int,
+    filter_height: int,
+    filter_width: int,
+) -> Value:
+    kernel, strides = [filter_height, filter_width], [stride_h, stride_w]
+    x = b.channels_first(x)
+    if b.operator.name == "MAX_POOL_2D":
+        x, attributes = padded(b, x, padding, kernel, strides, fill=-math.inf)
+        y = b.MaxPool(x, **attributes)
+    elif b.operator.name == "L2_POOL_2D":
+        y = b.Sqrt(_average(b, b.Mul(x, x), padding, kernel, strides))
+    else:
+        y = _average(b, x, padding, kernel, strides)
+    return b.channels_last(y)
+
+
+def _average(b: Context, x: Value, padding: str, kernel: list[int], strides: list[int]) -> Value:
+    if padding == "VALID" and b.dims(x)[2:] == kernel:
+        return b.GlobalAveragePool(x)
+    wider, attributes = padded(b, x, padding, kernel, strides)
+    mean = b.AveragePool(wider, **attributes)
+    if wider is x:
+        return mean
+    # A Pad node's zeros were counted, so divide by the share of each window that is real.
+    ones = b.Expand(1.0, b.vector([1, 1], b.sizes(x, 2)))
+    return b.Div(mean, b.AveragePool(padded(b, ones, padding, kernel, strides)[0], **attributes))
