@@ -42,8 +42,11 @@ def test_an_earlier_blob_is_no_evidence_for_a_refused_model(device, saved):
     device.load(saved("(float16[4] x) => (float16[4] y) { y = Relu(x) }"))
     greater = saved("(int32[4] a, int32[4] b) => (bool[4] y) { y = Greater(a, b) }")
 
-    with pytest.raises(RunnerError, match=r"has type S32, but one of \[FP16\] is expected"):
+    with pytest.raises(
+        RunnerError, match=r"has type S32, but one of \[FP16\] is expected"
+    ) as caught:
         device.load(greater)
+    assert ".cpp" not in str(caught.value)
 
 
 def test_shapes_are_the_compilers_and_not_the_declared_ones(device, saved):

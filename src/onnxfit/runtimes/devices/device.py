@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,9 @@ _TRIAL = """
     <ir_version: 7, opset_import: ["": 13]>
     trial (float16[1] x) => (float16[1] y) { y = Add(x, x) }
 """
+_SOURCE_LINE = re.compile(
+    r"(Exception from |Check '.*?' failed at |\[ GENERAL_ERROR \]\s*)\S+\.[ch]pp:\d+:?"
+)
 
 
 class Device:
@@ -51,7 +55,8 @@ class Device:
             raise UnsupportedError(
                 f"{self.title} cannot write OpenVINO IR; use --target openvino or --target myriad"
             )
-        self._child.call("write_ir", "writing IR", onnx_path=str(onnx_path), xml_path=str(xml_path))
+        paths = {"onnx_path": str(onnx_path), "xml_path": str(xml_path)}
+        _call(self._child, "write_ir", "writing IR", **paths)
 
 
 class Loaded:
@@ -87,7 +92,7 @@ class Loaded:
         if self._compiled_in != self._child.life:
             self._compile()
         plain = {name: _without_bfloat16(value) for name, value in feed.items()}
-        outputs: Feed = self._child.call("run", "running the model", key=self._key, feed=plain)
+        outputs: Feed = _call(self._child, "run", "running the model", key=self._key, feed=plain)
         return outputs
 
     def close(self) -> None:
@@ -97,9 +102,17 @@ class Loaded:
 
     def _compile(self) -> Any:
         stage = "compiling the model"
-        facts = self._child.call("compile_model", stage, key=self._key, **self._arguments)
+        facts = _call(self._child, "compile_model", stage, key=self._key, **self._arguments)
         self._compiled_in = self._child.life
         return facts
+
+
+def _call(child: Child, function: str, stage: str, **arguments: Any) -> Any:
+    """Call the runner. OpenVINO buries its reason among lines of its own source, so drop those."""
+    try:
+        return child.call(function, stage, **arguments)
+    except RunnerError as error:
+        raise RunnerError(" ".join(_SOURCE_LINE.sub("", str(error)).split())) from None
 
 
 def _without_bfloat16(value: Any) -> Any:

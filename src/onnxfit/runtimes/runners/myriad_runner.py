@@ -80,13 +80,15 @@ def start() -> dict[str, Any]:
 def compile_model(key: int, path: str, plugin: str = "MYRIAD") -> dict[str, Any]:
     network = _core().read_network(path)
     with tempfile.TemporaryDirectory() as folder:
-        outputs = _outputs(network, Path(folder))
         if _has_device(plugin):
-            _loaded[key] = _core().load_network(network, plugin), outputs
+            compiled = _core().load_network(network, plugin)
         else:
-            _compile(network, Path(folder))
+            compiled = None
+            _compile_to_blob(network, Path(folder))
+        outputs = _outputs(network, Path(folder))
+    _loaded[key] = compiled, outputs
     shapes = {name: output.shape for name, output in outputs.items() if output.shape is not None}
-    return {"runs": key in _loaded, "output_shapes": shapes}
+    return {"runs": compiled is not None, "output_shapes": shapes}
 
 
 def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
@@ -109,7 +111,7 @@ def _serialize(network: Any, xml_path: Path) -> None:
     network.serialize(str(xml_path), str(xml_path.with_suffix(".bin")))
 
 
-def _compile(network: Any, folder: Path) -> None:
+def _compile_to_blob(network: Any, folder: Path) -> None:
     """Compile with no device. Success raises too, so only the blob in the cache tells it apart."""
     core = _engine().IECore()
     core.set_config(_WITHOUT_DEVICE, "MYRIAD")
