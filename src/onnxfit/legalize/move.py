@@ -56,7 +56,7 @@ class Move:
 
     def setting(self, name: str) -> Any:
         """As ``constants.setting``, by the old schema."""
-        return setting(_empty_model(self.written_for), self.node, name)
+        return setting(model_at(self.written_for), self.node, name)
 
     def constant(self, name: str) -> Any:
         """Return a setting that must be known now."""
@@ -97,5 +97,6 @@ class Move:
 
 
 @cache
-def _empty_model(opset: int) -> ir.Model:
+def model_at(opset: int) -> ir.Model:
+    """Return an empty model, through which to look at a node as of another opset."""
     return ir.Model(ir.Graph([], [], nodes=[], opset_imports={"": opset}), ir_version=3)

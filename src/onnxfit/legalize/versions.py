@@ -6,6 +6,8 @@ one that the other version lacks. Changes of meaning are in ``adapters``.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -33,31 +35,35 @@ def counterpart(op_type: str, opset: int) -> tuple[str, Schema] | None:
     return None
 
 
-def restate(model: ir.Model, node: ir.Node, written_for: int) -> None:
-    """Make a node that was written for one opset mean the same at the model's."""
+def restate(model: ir.Model, node: ir.Node, written_for: int) -> Sequence[ir.Value | None]:
+    """Make a node that was written for one opset mean the same at the model's.
+
+    Return the values that now stand for its outputs.
+    """
     opset = model.opset_imports[""]
     old = None if node.domain else find_schema("", node.op_type, written_for)
     if old is None or old is find_schema("", node.op_type, opset):
-        return
+        return node.outputs
     found = counterpart(node.op_type, opset)
     if found is None:
         if old.standard and old.standard.deprecated and opset > written_for:
-            return  # It is no more out of date than it was.
+            return node.outputs  # It is no more out of date than it was.
         raise CannotMove(f"it does not exist below opset {old.since}")
     op_type, new = found
     if (op_type, new.since) == (node.op_type, old.since):
-        return
+        return node.outputs
     move = Move(Builder(model, before=node), node, written_for, old, new)
     adapter = ADAPTERS.get(node.op_type)
     if adapter and (results := adapter(move)) is not None:
         replace_node(model, node, *results)
-        return
+        return results
     if move.falls_below(_NEGATIVE_AXES):
         _count_axes_from_front(move)
     _inputs_to_attributes(move)
     _attributes_to_inputs(move)
     _drop_outputs(move)
     node.op_type = op_type
+    return node.outputs
 
 
 def _count_axes_from_front(move: Move) -> None:

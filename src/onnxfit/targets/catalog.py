@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from onnxfit.errors import InputError, UsageError
 from onnxfit.options import PathLike
 from onnxfit.targets.document import parse_profile
+from onnxfit.targets.installed import InstalledKernels
 from onnxfit.targets.profile import Profile
 
 BUILT_IN = ("generic", "cpu", "cuda", "webgpu", "openvino", "myriad")
@@ -45,4 +47,7 @@ def list_profiles() -> list[Profile]:
 @cache
 def _built_in(name: str) -> Profile:
     text = (_PROFILES / f"{name}.toml").read_text("utf-8")
-    return parse_profile(text, name, check_operators=False)
+    profile = parse_profile(text, name, check_operators=False)
+    if profile.runner == "onnxruntime" and profile.provider:
+        return replace(profile, operators=InstalledKernels(profile.provider, profile.operators))
+    return profile

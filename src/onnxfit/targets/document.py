@@ -39,6 +39,7 @@ _SETTINGS: dict[str, type] = {
     "prefers_float32": bool,
     "falls_back": bool,
     "expands_functions": bool,
+    "compares_bool_outputs": bool,
     "accepts_unlisted": bool,
 }
 _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}

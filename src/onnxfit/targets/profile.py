@@ -18,6 +18,7 @@ MAIN = ""
 """Stands for an operator's main type parameter, whose name differs between its versions."""
 
 _ELEMENT = re.compile(r"(?:(?:seq|optional)\()*tensor\((\w+)\)+")
+_FLOATS = ("tensor(float)", "tensor(float16)", "tensor(bfloat16)", "tensor(double)")
 _PLAIN_NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -61,6 +62,8 @@ class Profile:
     """A node that the device lacks runs on ONNX Runtime's CPU provider."""
     expands_functions: bool = False
     """An operator with no kernel runs as its function body, if ONNX gives it one."""
+    compares_bool_outputs: bool = False
+    """A boolean graph output must come from a float comparison or a Cast."""
     accepts_unlisted: bool = False
     """An operator that is not in ``operators`` is accepted, in all the types of its schema."""
     operators: Operators = field(default_factory=dict, repr=False, hash=False)
@@ -83,14 +86,18 @@ class Profile:
         if schema is not None and not _allows(schema, types):
             return False
         kernels = self.operators.get((domain, op_type))
-        if kernels is None:
-            return self.accepts_unlisted
+        if kernels is None and self.accepts_unlisted:
+            return True
+        kernels = [kernel for kernel in kernels or () if kernel.covers(opset)]
+        if not kernels and self.expands_functions and schema and _has_body(schema, opset):
+            # A body is mostly arithmetic, in the type of the operator's data.
+            kind = types.get(main_parameter(schema))
+            return kind not in _FLOATS or self.accepts("", "Mul", opset, {"T": kind or ""})
         elements = {parameter: element_name(kind) for parameter, kind in types.items()}
         if schema is not None:
             elements[MAIN] = elements.get(main_parameter(schema))
         return any(
-            kernel.covers(opset)
-            and all(elements.get(key) in (None, *names) for key, names in kernel.types.items())
+            all(elements.get(key) in (None, *names) for key, names in kernel.types.items())
             for kernel in kernels
         )
 
@@ -117,6 +124,11 @@ def open_slots(schema: Schema) -> dict[str, Slot]:
 def main_parameter(schema: Schema) -> str:
     """Return the type parameter of an operator's data: the first that leaves a choice."""
     return next(iter(open_slots(schema)), MAIN)
+
+
+def _has_body(schema: Schema, opset: int) -> bool:
+    kinds = ("function_opset_versions", "context_dependent_function_opset_versions")
+    return any(since <= opset for kind in kinds for since in getattr(schema.standard, kind, ()))
 
 
 def _allows(schema: Schema, types: Mapping[str, str]) -> bool:
