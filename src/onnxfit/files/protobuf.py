@@ -47,13 +47,13 @@ class Field(NamedTuple):
 def fields(buffer: Buffer, start: int, end: int) -> Iterator[Field]:
     """Yield the fields of the message that lies between two offsets."""
     while start < end:
-        tag, payload = _varint(buffer, start, end)
+        tag, payload = read_varint(buffer, start, end)
         encoding = tag & 7
         if encoding == DELIMITED:
-            length, payload = _varint(buffer, payload, end)
+            length, payload = read_varint(buffer, payload, end)
             stop = payload + length
         elif encoding == VARINT:
-            stop = _varint(buffer, payload, end)[1]
+            stop = read_varint(buffer, payload, end)[1]
         elif encoding in (FIXED32, FIXED64):
             stop = payload + (4 if encoding == FIXED32 else 8)
         else:
@@ -108,7 +108,7 @@ def size(pieces: list[Piece]) -> int:
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
-def _varint(buffer: Buffer, start: int, end: int) -> tuple[int, int]:
+def read_varint(buffer: Buffer, start: int, end: int) -> tuple[int, int]:
     value = 0
     for position in range(start, min(end, start + 10)):
         byte = buffer[position]

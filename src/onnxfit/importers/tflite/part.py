@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxfit.errors import InputError, UsageError
@@ -57,15 +57,20 @@ def called_operators(model: Model, operators: Sequence[Operator]) -> list[Operat
     return found
 
 
-def _choose_signature(model: Model, name: str | None) -> Signature:
-    signatures = model.signatures
+def signature_name(signatures: Collection[str], name: str | None) -> str | None:
+    """Return the signature that ``--signature`` names, or the default or only one, if any."""
     if name is not None:
         found = matching("--signature", name, signatures)
     else:
         found = [_DEFAULT_SIGNATURE] if _DEFAULT_SIGNATURE in signatures else list(signatures)
     if len(found) > 1:
         raise UsageError(f"choose one of the model's signatures with --signature: {listing(found)}")
-    return signatures[found[0]] if found else Signature(0, {}, {})
+    return found[0] if found else None
+
+
+def _choose_signature(model: Model, name: str | None) -> Signature:
+    chosen = signature_name(model.signatures, name)
+    return Signature(0, {}, {}) if chosen is None else model.signatures[chosen]
 
 
 def _named(
