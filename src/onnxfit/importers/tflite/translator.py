@@ -144,8 +144,6 @@ def _finish(
     if value.type is None:
         value.type = ir.TensorType(FLOAT if tensor.is_quantized else tensor.dtype)
     quantizes = tensor.is_quantized and value.dtype == FLOAT
-    if quantizes and _saturation_implies(activation, tensor):
-        activation = "NONE"
     if activation == "NONE" and not quantizes:
         return b.cast(value, tensor.dtype)
     # Runtimes fuse these nodes into the one before them, so a change of layout has to come last.
@@ -155,20 +153,20 @@ def _finish(
         inner, *others = filter(None, node.inputs)
         inner = _finish(b, inner, tensor, activation, inputs)
         return b.op(node.op_type, inner, *others, **settings_of(node))
-    value = b.activation(value, activation)
-    return b.quantize(value, tensor) if quantizes else b.cast(value, tensor.dtype)
+    if not quantizes:
+        return b.cast(b.activation(value, activation), tensor.dtype)
+    if activation not in ACTIVATION_RANGES or tensor.dtype.bitwidth != 8 or per_axis:
+        return b.quantize(b.activation(value, activation), tensor)
+    # Clipping the integers gives the same result, and mostly their own range does it already.
+    value, limits = b.quantize(value, tensor), _stored_range(activation, tensor)
+    return value if limits == [tensor.dtype.min, tensor.dtype.max] else b.Clip(value, *limits)
 
 
-def _saturation_implies(activation: str, tensor: Tensor) -> bool:
-    """Say whether the quantised type's own range clips as much as the activation would."""
-    if activation not in ACTIVATION_RANGES or tensor.quantization is None:
-        return False
-    scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
-    low, high = (
-        np.inf if limit is None else np.round(limit / scale) + zero_point
-        for limit in ACTIVATION_RANGES[activation]
-    )
-    return bool(np.all(low <= tensor.dtype.min) and np.all(high >= tensor.dtype.max))
+def _stored_range(activation: str, tensor: Tensor) -> list[int]:
+    assert tensor.quantization is not None
+    real = [np.inf if limit is None else limit for limit in ACTIVATION_RANGES[activation]]
+    stored = np.round(np.divide(real, tensor.quantization.scale)) + tensor.quantization.zero_point
+    return [int(limit) for limit in stored.clip(tensor.dtype.min, tensor.dtype.max)]
 
 
 def _describe(value: Value, tensor: Tensor) -> None:

@@ -13,6 +13,7 @@ renames(
         "HARD_SWISH": "HardSwish",
         "LOG_SOFTMAX": "LogSoftmax",
         "LOGISTIC": "Sigmoid",
+        "PRELU": "PRelu",
         "TANH": "Tanh",
     }
 )
@@ -31,16 +32,6 @@ def relu_0_to_1(b: Context, x: Value) -> Value:
 @builtin("LEAKY_RELU")
 def leaky_relu(b: Context, x: Value, *, alpha: float = 0.0) -> Value:
     return b.LeakyRelu(x, alpha=alpha)
-
-
-@builtin("PRELU")
-def prelu(b: Context, x: Value, slope: Value) -> Value:
-    """ONNX broadcasts the slope to the input, and TFLite also the other way."""
-    sizes, slopes = b.dims(x), b.dims(slope)
-    pairs = zip(reversed(sizes), reversed(slopes), strict=False)
-    if len(slopes) > len(sizes) or any(size == 1 != other for size, other in pairs):
-        x = b.Expand(x, b.sizes(slope))
-    return b.PRelu(x, slope)
 
 
 @builtin("GELU")

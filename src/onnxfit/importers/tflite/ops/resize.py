@@ -1,8 +1,8 @@
 """Resizing images, to the very pixels that LiteRT picks.
 
-Nearest-neighbour coordinates often fall exactly between two pixels, and float rounding then decides.
-LiteRT multiplies by in/out where ONNX divides by out/in, so they can decide differently. Where
-sizes are known, the two index maps are compared, and Gather serves if no Resize has LiteRT's.
+Nearest-neighbour coordinates often fall exactly between two pixels, where float rounding decides.
+LiteRT multiplies by in/out and ONNX divides by out/in, so they can decide differently. Where sizes
+are known, the two index maps are compared, and Gather serves if no Resize has LiteRT's.
 """
 
 from __future__ import annotations
@@ -77,19 +77,34 @@ def _mode(align_corners: bool, half_pixel_centers: bool) -> str:
 
 
 def _resize(b: Context, x: Value, size: Value, kind: str, mode: str, rounding: str | None) -> Value:
-    """Sizes and never scales, which can round to another size."""
-    x = b.channels_first(x)
-    leading = [length for length in b.dims(x)[:2] if length is not None]
-    lists_all_axes = len(leading) == 2  # The form that every opset and runtime has.
-    y = b.Resize(
-        x,
-        sizes=b.vector(leading, size) if lists_all_axes else b.vector(size),
-        axes=None if lists_all_axes else [2, 3],
-        mode=kind,
-        coordinate_transformation_mode=mode,
-        nearest_mode=rounding,
-    )
+    """Add one Resize, in the most widely supported form that says exactly this."""
+    settings = {"mode": kind, "coordinate_transformation_mode": mode, "nearest_mode": rounding}
+    batch, height, width, channels = b.dims(x)
+    if batch is not None and channels is not None:
+        y = b.Resize(b.channels_first(x), sizes=b.vector(batch, channels, size), **settings)
+    elif scales := _scales([height, width], constant(size), may_nudge=kind == "linear"):
+        y = b.Resize(b.channels_first(x), scales=[1.0, 1.0, *scales], **settings)
+    else:
+        # ONNX Runtime breaks a Resize with axes if it can cancel Transposes around it.
+        return b.Resize(x, sizes=b.vector(size), axes=[1, 2], **settings)
     return b.transpose(y, [0, 2, 3, 1])
+
+
+def _scales(old: Sequence[int | None], new: Array | None, may_nudge: bool) -> list[float] | None:
+    """Return scales that floor to the new sizes. The next float up is no error in a blend."""
+    if new is None:
+        return None
+    scales = []
+    for before, after in zip(old, new.ravel().tolist(), strict=True):
+        if not before:
+            return None
+        scale = np.float32(after) / np.float32(before)
+        if may_nudge and float(scale) * before < after:
+            scale = np.nextafter(scale, np.float32(np.inf))
+        if not int(float(scale) * before) == int(scale * np.float32(before)) == after:
+            return None
+        scales.append(float(scale))
+    return scales
 
 
 def _matching_attributes(
@@ -97,7 +112,7 @@ def _matching_attributes(
 ) -> tuple[str, str] | None:
     """Find a Resize with these maps: in exact arithmetic too if there is one, for every runtime."""
     candidates = [natural, *product(_MODES, _ROUNDINGS)]
-    for types in ([np.float32, np.float64], [np.float32]):
+    for types in ((np.float32, np.float64), (np.float32,)):
         for candidate in candidates:
             if all(
                 np.array_equal(indices, _onnx_map(*pair, *candidate, kind))
@@ -109,9 +124,10 @@ def _matching_attributes(
 
 
 def _litert_map(old: int, new: int, aligned: bool, centred: bool, is_fixed_point: bool) -> Array:
-    """Return the source index of each output pixel, in the arithmetic of LiteRT's default kernel."""
+    """Return the source index of each output pixel, as LiteRT's default kernel computes it."""
     if is_fixed_point:
-        return np.minimum(np.arange(new) * ((old << 16) // new + 1) >> 16, old - 1)
+        step = (old << 16) // new + 1
+        return np.asarray(np.minimum(np.arange(new) * step >> 16, old - 1))
     less = int(aligned and new > 1)
     scale = np.float32(old - less) / np.float32(new - less)
     position = (np.arange(new, dtype=np.float32) + np.float32(0.5 * centred)) * scale
