@@ -1,6 +1,7 @@
 """The inputs that a model is verified on: the user's, or ones generated from the graph."""
 
-from onnxfit.verify.samples.gather import gather_samples, probe_samples
+from onnxfit.verify.samples.gather import gather_samples
+from onnxfit.verify.samples.probes import probe_samples
 from onnxfit.verify.samples.sample import Sample
 from onnxfit.verify.samples.state import pair_state
 

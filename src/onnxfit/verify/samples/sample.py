@@ -13,7 +13,11 @@ class Sample:
     """Inputs for one run from a fresh start."""
 
     label: str
-    generated: bool
-    """Whether none of the inputs came from the user."""
     steps: Callable[[], list[Feed]] = field(repr=False)
     """Loads or makes the feeds anew on each call. Only the first holds the state inputs."""
+    given: frozenset[str] = frozenset()
+    """The inputs that came from the user."""
+
+    @property
+    def generated(self) -> bool:
+        return not self.given

@@ -1,0 +1,117 @@
+"""JPEG and PNG files as pixels, and the ``--image`` text that says how to normalise them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from onnxfit.errors import InputError, UsageError
+from onnxfit.graph.tensors import Array
+
+MOST_PIXELS = 80_000_000
+IMAGE_EXAMPLES = (
+    "--image range=0,1, --image range=-1,1, --image imagenet or "
+    "--image 'mean=104,117,123 std=57.4 bgr'"
+)
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """``(pixel * scale - mean) / std``, for pixels from 0 to 255, with one number or one a channel."""
+
+    scale: tuple[float, ...] = (1.0,)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    bgr: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Normalization:
+        """Read words such as ``scale=1/255 mean=0.5 std=0.5 bgr``. A later word wins."""
+        result = cls()
+        for word in re.sub(r"\s*([,=])\s*", r"\1", text.lower()).replace(";", " ").split() or [""]:
+            key, _, numbers = word.partition("=")
+            match key, _numbers(word, numbers) if numbers else ():
+                case "rgb" | "bgr", ():
+                    result = replace(result, bgr=key == "bgr")
+                case "imagenet", ():
+                    result = cls(
+                        (1 / 255,), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), result.bgr
+                    )
+                case "range", (low, high):
+                    result = cls(((high - low) / 255,), (-low,), bgr=result.bgr)
+                case "scale", (_, *_) as values:
+                    result = replace(result, scale=values)
+                case "mean", (_, *_) as values:
+                    result = replace(result, mean=values)
+                case "std", (_, *_) as values if all(values):
+                    result = replace(result, std=values)
+                case _:
+                    raise _not_understood(word)
+        return result
+
+    def apply(self, pixels: Array) -> Array:
+        """Normalise pixels whose last axis is the colour. Numbers are in the model's order."""
+        channels = pixels.shape[-1]
+        for numbers in (self.scale, self.mean, self.std):
+            if len(numbers) not in (1, channels):
+                raise UsageError(
+                    f"--image gives {len(numbers)} numbers where the model has {channels} channels"
+                )
+        if self.bgr and channels >= 3:
+            pixels = pixels[..., [2, 1, 0, 3][:channels]]
+        return np.asarray((pixels * np.array(self.scale) - self.mean) / self.std, np.float32)
+
+
+def _numbers(word: str, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(Fraction(part) if "/" in part else part) for part in text.split(","))
+    except (ValueError, ZeroDivisionError):
+        raise _not_understood(word) from None
+
+
+def _not_understood(word: str) -> UsageError:
+    return UsageError(
+        f"--image does not understand {word!r}; it takes range=LOW,HIGH, scale=, mean=, std=, "
+        f"imagenet, rgb and bgr, as in {IMAGE_EXAMPLES}"
+    )
+
+
+def read_image(path: Path, channels: int, height: int | None, width: int | None) -> Array:
+    """Return upright pixels from 0 to 255, as height by width by channels.
+
+    With one size left open the picture keeps its proportions, and with both it keeps its size.
+    """
+    from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin
+
+    try:
+        with path.open("rb") as file:
+            # Not Image.open, which warns of large pictures before they can be refused.
+            is_png = file.read(1) == b"\x89"
+            file.seek(0)
+            reader = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
+            stored = reader(file)
+            if stored.width * stored.height > MOST_PIXELS:
+                raise InputError(f"{path} has more than the limit of {MOST_PIXELS:,} pixels")
+            picture = ImageOps.exif_transpose(stored)
+        if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
+            picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+        if picture.has_transparency_data:
+            picture = picture.convert("RGBA")
+            if channels < 4:
+                picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+        picture = picture.convert(_MODES[channels])
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"{path} is a damaged image: {error}") from None
+    factor = height / picture.height if height else width / picture.width if width else 1
+    size = (
+        width or max(round(picture.width * factor), 1),
+        height or max(round(picture.height * factor), 1),
+    )
+    picture = picture.resize(size, Image.Resampling.BILINEAR)
+    return np.asarray(picture).reshape(size[1], size[0], channels)

@@ -1,0 +1,197 @@
+"""Fitting the user's arrays and pictures to the model's inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from onnxfit.errors import InputError
+from onnxfit.files.images import Normalization
+from onnxfit.files.sample_files import Picture, Record
+from onnxfit.graph.tensors import Array
+from onnxfit.options import listing
+from onnxfit.runtimes.session import Feed
+from onnxfit.verify.samples.casting import LossError, convert
+from onnxfit.verify.samples.pictures import picture_feed
+from onnxfit.verify.samples.ports import Extent, Port, fits
+
+_UNNAMED = re.compile(r"arr_\d+")
+
+
+@dataclass(frozen=True)
+class Given:
+    """The user's part of one sample."""
+
+    label: str
+    names: frozenset[str]
+    load: Callable[[], Feed]
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """An input's values for one or more samples, each in the input's shape."""
+
+    port: Port
+    values: Sequence[Any] | Array
+
+
+class _MisfitError(Exception):
+    """The arrays of a record do not fit the inputs. The message says how."""
+
+
+def given_samples(
+    records: Sequence[Record], ports: Sequence[Port], image: Normalization | None
+) -> Iterator[Given]:
+    """Yield the samples in each record, of which a stacked one has several."""
+    read = partial(_read, ports=ports, image=image)
+    # Remembering the latest stacked file saves reading all of it for each of its samples.
+    read_stacked = lru_cache(maxsize=1)(read)
+    for record in records:
+        stacks = read(record)
+        names = frozenset(stack.port.name for stack in stacks)
+        count = max(len(stack.values) for stack in stacks)
+        if count == 1:
+            yield Given(record.label, names, partial(_take, read, record, 0))
+        else:
+            for index in range(count):
+                load = partial(_take, read_stacked, record, index)
+                yield Given(f"{record.label}[{index}]", names, load)
+
+
+def _take(read: Callable[[Record], list[_Stack]], record: Record, index: int) -> Feed:
+    feed: Feed = {}
+    for stack in read(record):
+        port, value = stack.port, stack.values[index % len(stack.values)]
+        try:
+            if isinstance(value, list):
+                feed[port.name] = [convert(item, port.dtype) for item in value]
+            else:
+                feed[port.name] = None if value is None else convert(np.asarray(value), port.dtype)
+        except LossError as error:
+            got = _describe(port.name, np.asarray(value[0] if isinstance(value, list) else value))
+            raise _misfit(
+                record, f"{port.name!r} cannot be converted, as {error}", [port], [got]
+            ) from None
+    return feed
+
+
+def _read(record: Record, ports: Sequence[Port], image: Normalization | None) -> list[_Stack]:
+    contents = record.load()
+    if isinstance(contents, Picture):
+        port, pixels = picture_feed(contents.path, ports, image)
+        return [_Stack(port, [pixels])]
+    by_name = {port.name: port for port in ports}
+    arrays = {str(name): _as_arrays(record, name, v, by_name) for name, v in contents.items()}
+    try:
+        stacks = [_stack(port, array) for port, array in _assign(arrays, ports)]
+        _check_counts(stacks)
+    except _MisfitError as error:
+        needed = [port for port in ports if not port.has_default or port.name in arrays]
+        got = [_describe(name, array) for name, array in arrays.items()]
+        raise _misfit(record, str(error), needed, got) from None
+    return stacks
+
+
+def _as_arrays(record: Record, name: str, value: Any, ports: Mapping[str, Port]) -> Any:
+    try:
+        if name in ports and ports[name].is_sequence and value is not None:
+            return [np.asarray(item) for item in value]
+        return None if value is None else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:  # The last is PyTorch's.
+        raise InputError(f"in the sample {record.label}, {name!r} is no array: {error}") from None
+
+
+def _describe(name: str, array: Any) -> str:
+    if not isinstance(array, np.ndarray):
+        return f"{name}: {'nothing' if array is None else 'a sequence'}"
+    return f"{name}: {array.dtype.name}[{','.join(map(str, array.shape))}]"
+
+
+def _misfit(record: Record, problem: str, ports: Sequence[Port], got: Sequence[str]) -> InputError:
+    return InputError(
+        f"the sample {record.label} does not fit the model: {problem}\n"
+        f"  the model expects  {listing([str(port) for port in ports])}\n"
+        f"  the sample has     {listing(got)}"
+    )
+
+
+def _assign(arrays: Mapping[str, Any], ports: Sequence[Port]) -> list[tuple[Port, Any]]:
+    """Pair arrays with inputs: by name, else in order, else where only one pairing fits."""
+    pairs = [(port, arrays[port.name]) for port in ports if port.name in arrays]
+    unfed = [port for port in ports if port.name not in arrays and not port.has_default]
+    known = {port.name for port in ports}
+    strays = sorted((name for name in arrays if name not in known), key=lambda n: (len(n), n))
+    if not arrays or not (pairs or unfed):
+        raise _MisfitError("it feeds no input")
+    if not strays or not unfed:  # With every input fed, the rest are labels or expected outputs.
+        return pairs
+    misnamed = [name for name in strays if not _UNNAMED.fullmatch(name)]
+    if misnamed and not len(arrays) == len(unfed) == 1:
+        raise _MisfitError(f"there is no input called {listing([repr(name) for name in misnamed])}")
+    loose = [arrays[name] for name in strays]
+    if len(loose) == len(unfed) and (len(loose) == 1 or all(map(_could_feed, unfed, loose))):
+        return pairs + list(zip(unfed, loose, strict=True))
+    takers = [_takers(unfed, array) for array in loose]
+    if len({each[0].name for each in takers if len(each) == 1}) < len(loose):
+        raise _MisfitError(
+            "it is not clear which input each unnamed array is for; name them, as in "
+            "numpy.savez(file, name=array)"
+        )
+    return pairs + [(each[0], array) for each, array in zip(takers, loose, strict=True)]
+
+
+def _takers(ports: Sequence[Port], array: Array) -> list[Port]:
+    """Return the inputs that an array could be for, preferring those of its own rank and kind."""
+    able = [port for port in ports if _could_feed(port, array)]
+    able = [port for port in able if len(port.axes) == np.ndim(array)] or able
+    is_float = np.asarray(array).dtype.kind == "f"
+    return [port for port in able if port.dtype.is_floating_point() == is_float] or able
+
+
+def _could_feed(port: Port, array: Array) -> bool:
+    try:
+        convert(np.asarray(_stack(port, array).values[0]), port.dtype)
+    except (_MisfitError, LossError):
+        return False
+    return True
+
+
+def _stack(port: Port, array: Any) -> _Stack:
+    """Read an array as one sample, or as several along its first axis; with or without a batch."""
+    if array is None and not port.is_optional:
+        raise _MisfitError(f"{port.name!r} is not optional")
+    if port.is_sequence and isinstance(array, np.ndarray) and array.ndim:
+        array = list(array)
+    if not (port.ranked and isinstance(array, np.ndarray)):
+        return _Stack(port, [array])
+    declared = [axis.declared for axis in port.axes]
+    batches = [at for at, axis in enumerate(port.axes) if axis.extent is Extent.BATCH]
+    batch = next((at for at in batches if declared[at] is None), 0)
+    several = [array] if array.ndim and len(array) else []
+    for stacked in (array[None], *several):
+        if fits(declared, stacked.shape[1:]):
+            return _Stack(port, stacked)
+        if stacked.ndim == len(declared):
+            if fits(declared, (batched := np.expand_dims(stacked, batch + 1)).shape[1:]):
+                return _Stack(port, batched)
+    raise _MisfitError(f"{port.name!r} has another shape")
+
+
+def _check_counts(stacks: Sequence[_Stack]) -> None:
+    """An input with one value serves all stacked samples, unless it looks like a batch of them."""
+    counts = {len(stack.values) for stack in stacks} - {1}
+    if len(counts) > 1:
+        raise _MisfitError("its arrays stack different numbers of samples")
+    for stack in stacks:
+        axes, value = stack.port.axes, stack.values[0]
+        if len(stack.values) == 1 and isinstance(value, np.ndarray) and axes and stack.port.ranked:
+            if axes[0].declared is None and len(value) in counts:
+                raise _MisfitError(
+                    f"other arrays stack {len(value)} samples, but {stack.port.name!r} could also "
+                    "be one batch; give it a leading axis of samples too"
+                )

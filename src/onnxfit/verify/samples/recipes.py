@@ -1,0 +1,105 @@
+"""The shapes and values to try, from the likeliest to the last resort."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnxfit.verify.samples.feeds import Recipe
+from onnxfit.verify.samples.geometry import Geometry, read_geometry
+from onnxfit.verify.samples.ports import Extent, Port
+from onnxfit.verify.samples.roles import Kind
+
+_MOST_BRANCHES = 4
+_SPATIAL = (Extent.LENGTH, Extent.AUDIO, Extent.HEIGHT, Extent.WIDTH)
+_USUAL_SIZES = ((64, 16000, 224), (128, 1024, 256), (512, 48000, 512))  # Length, audio, picture.
+_SOME_PAST = 5
+
+
+def branches(ports: Sequence[Port], given: Collection[str]) -> list[dict[str, float]]:
+    """Return settings of the flags not given in which each takes its values. There is always one."""
+    # With state, a merged decoder takes both of its branches within one sample.
+    kinds = {Kind.FLAG} if any(p.is_state for p in ports) else {Kind.FLAG, Kind.CACHE_SWITCH}
+    flags = {
+        port.name: port.role.values
+        for port in ports
+        if port.role.kind in kinds and not port.is_state and port.name not in given
+    }
+    turns = range(max(map(len, flags.values()), default=1))
+    together = [tuple(values[turn % len(values)] for values in flags.values()) for turn in turns]
+    # One If may lie inside another, so add mixed settings while there is room.
+    mixed = itertools.islice(itertools.product(*flags.values()), _MOST_BRANCHES)
+    chosen = list(dict.fromkeys([*together, *mixed]))[:_MOST_BRANCHES]
+    return [dict(zip(flags, values, strict=True)) for values in chosen]
+
+
+class Recipes:
+    """Recipes for one model. Many of those that it yields come to the same inputs."""
+
+    def __init__(self, model: ir.Model, ports: Sequence[Port]) -> None:
+        self.model, self.ports = model, ports
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        pairs = zip(self.model.graph.inputs, self.ports, strict=True)
+        return read_geometry(self.model, (value for value, p in pairs if p.dynamic(*_SPATIAL)))
+
+    def candidates(self, flags: Mapping[str, float]) -> Iterator[Recipe]:
+        """Yield recipes for a first sample."""
+        line, height, width = self.geometry.line, self.geometry.height, self.geometry.width
+        # A text recogniser thins out the height more than the width, down to exactly one row.
+        rows = height.step if height.step > max(width.step, 8) else height.round(96)
+        past = self._past(flags)
+        sizes = {
+            Extent.BATCH: 1,
+            Extent.LENGTH: line.round(12 * min(line.step, 8)),
+            Extent.AUDIO: line.round(4096),
+            Extent.HEIGHT: rows,
+            Extent.WIDTH: width.round(96),
+            Extent.PAST: past,
+        }
+        likely = Recipe(sizes, flags=flags)
+        if self.geometry.exact:
+            yield likely.resized(dict.fromkeys(_SPATIAL, self.geometry.exact))
+        # Streaming models take exactly one window, which is half as long at half the rate.
+        window = {Extent.LENGTH: line.round(1), Extent.AUDIO: line.round(1)}
+        if line.step > 1 and any(port.is_memory for port in self.ports):
+            yield likely.resized({Extent.AUDIO: line.round(1)})
+            yield likely.resized({Extent.AUDIO: line.step // 2})
+        yield likely
+        yield likely.resized(window)
+        yield likely.resized({**window, Extent.PAST: 0 if past else 1})
+        for length, audio, side in _USUAL_SIZES:
+            yield likely.resized(dict(zip(_SPATIAL, (length, audio, side, side), strict=True)))
+        for size in (4, 1):  # All alike, for dimensions that have to agree and do not say so.
+            yield likely.resized(dict.fromkeys((Extent.BATCH, *_SPATIAL), size))
+        for value in (1, 0):
+            yield replace(likely, plain=value)
+
+    def variations(self, accepted: Recipe, flags: Mapping[str, float]) -> Iterator[Recipe]:
+        """Yield recipes like one that ran, the most different first."""
+        if flags != accepted.flags:
+            accepted = replace(accepted, flags=flags).resized({Extent.PAST: self._past(flags)})
+        line, width = self.geometry.line, self.geometry.width
+        longer = {
+            extent: stride.round(accepted.sizes[extent] * 3 // 2 + 1)
+            for extent, stride in {
+                Extent.LENGTH: line,
+                Extent.AUDIO: line,
+                Extent.WIDTH: width,
+            }.items()
+            if accepted.sizes[extent] != self.geometry.exact
+        }
+        batch = {Extent.BATCH: accepted.sizes[Extent.BATCH] + 1}
+        for change in ({**longer, **batch}, batch, longer, {}):
+            yield accepted.resized(change)
+
+    def _past(self, flags: Mapping[str, float]) -> int:
+        """A cache that is fed back starts empty; one that is not has to be filled to be tested."""
+        switches = [port.name for port in self.ports if port.role.kind is Kind.CACHE_SWITCH]
+        is_read = all(flags.get(name) for name in switches)
+        return _SOME_PAST if is_read and not any(port.is_state for port in self.ports) else 0
