@@ -108,7 +108,7 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
 
 
 def read_proto(path: Path, kind: ir.TypeProtocol | None) -> tuple[str, Any]:
-    """Return the name and contents of one value of ONNX test data. The file does not say its kind."""
+    """Return the name and contents of a value of ONNX test data, which does not say its kind."""
     content = path.read_bytes()
     try:
         if isinstance(kind, ir.OptionalType):

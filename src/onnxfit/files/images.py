@@ -23,7 +23,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 @dataclass(frozen=True)
 class Normalization:
-    """``(pixel * scale - mean) / std``, for pixels from 0 to 255, with one number or one a channel."""
+    """``(pixel * scale - mean) / std``, for pixels to 255. Each is one number or one a channel."""
 
     scale: tuple[float, ...] = (1.0,)
     mean: tuple[float, ...] = (0.0,)

@@ -93,11 +93,13 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
     for path in sorted(entries, key=_natural_order):
         if path.is_dir():
             yield from _walk(path, visited)
-        elif path.suffix.lower() in _SUFFIXES:
+        elif path.suffix.lower() in _SUFFIXES or _is_bare_sample(path):
             yield path
-        elif not path.suffix and path.is_file():
-            if _head(path).startswith((NPY_MAGIC, _ZIP_MAGIC, *_IMAGE_MAGIC)):
-                yield path
+
+
+def _is_bare_sample(path: Path) -> bool:
+    magic = (NPY_MAGIC, _ZIP_MAGIC, *_IMAGE_MAGIC)
+    return not path.suffix and path.is_file() and _head(path).startswith(magic)
 
 
 def _natural_order(path: Path) -> tuple[str, str]:

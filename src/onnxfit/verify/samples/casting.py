@@ -22,9 +22,8 @@ def convert(array: Array, dtype: ir.DataType) -> Array:
     if dtype == ir.DataType.STRING:
         return _as_text(array)
     wanted = dtype.numpy()
-    if array.dtype.type is np.void and not array.dtype.names and wanted.kind == "V":
-        if array.itemsize == wanted.itemsize:  # What numpy.save makes of bfloat16 and its kin.
-            array = array.view(wanted)
+    if array.dtype == np.dtype((np.void, wanted.itemsize)) and wanted.kind == "V":
+        array = array.view(wanted)  # numpy.save keeps only the size of bfloat16 and its kin.
     if array.dtype == wanted:
         return np.asarray(array, order="C")
     if array.dtype.kind in "OMm" or array.dtype.type is np.void:

@@ -176,9 +176,9 @@ def _stack(port: Port, array: Any) -> _Stack:
     for stacked in (array[None], *several):
         if fits(declared, stacked.shape[1:]):
             return _Stack(port, stacked)
-        if stacked.ndim == len(declared):
-            if fits(declared, (batched := np.expand_dims(stacked, batch + 1)).shape[1:]):
-                return _Stack(port, batched)
+        batched = np.expand_dims(stacked, min(batch + 1, stacked.ndim))
+        if fits(declared, batched.shape[1:]):
+            return _Stack(port, batched)
     raise _MisfitError(f"{port.name!r} has another shape")
 
 
@@ -188,10 +188,11 @@ def _check_counts(stacks: Sequence[_Stack]) -> None:
     if len(counts) > 1:
         raise _MisfitError("its arrays stack different numbers of samples")
     for stack in stacks:
-        axes, value = stack.port.axes, stack.values[0]
-        if len(stack.values) == 1 and isinstance(value, np.ndarray) and axes and stack.port.ranked:
-            if axes[0].declared is None and len(value) in counts:
-                raise _MisfitError(
-                    f"other arrays stack {len(value)} samples, but {stack.port.name!r} could also "
-                    "be one batch; give it a leading axis of samples too"
-                )
+        port, value = stack.port, stack.values[0]
+        if len(stack.values) > 1 or not (port.ranked and isinstance(value, np.ndarray)):
+            continue
+        if port.axes and port.axes[0].declared is None and len(value) in counts:
+            raise _MisfitError(
+                f"other arrays stack {len(value)} samples, but {port.name!r} could also be one "
+                "batch; give it a leading axis of samples too"
+            )

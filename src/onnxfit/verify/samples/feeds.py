@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -54,18 +54,29 @@ def make_steps(ports: Sequence[Port], recipe: Recipe, given: Feed) -> list[Feed]
             first[port.name] = _make(port, shapes, recipe, rng, text)
     if not any(port.is_state for port in ports):
         return [first]
+    return _continue(ports, first, given.keys(), rng, text)
+
+
+def _continue(
+    ports: Sequence[Port], first: Feed, given: Collection[str], rng: np.random.Generator, text: Text
+) -> list[Feed]:
     stepping = [port for port in ports if port.name in first and not port.is_state]
-    steps = [first]
     tokens = _new_tokens(ports)
-    for _ in range(STEPS - 1):
+    steps = [first]
+    while len(steps) < STEPS:
+        last = steps[-1]
         if tokens is None:
-            steps.append(
-                {p.name: _stream(p, steps[-1], p.name in given, rng, text) for p in stepping}
-            )
+            steps.append({p.name: _stream(p, last, p.name in given, rng, text) for p in stepping})
         else:
-            text = Text(tokens.axes[_time_axis(tokens)].declared or 1, text.past + text.length)
-            steps.append({p.name: _decode(p, tokens, steps[-1], rng, text) for p in stepping})
+            text = Text(_step_length(tokens, text), text.past + text.length)
+            steps.append({p.name: _decode(p, tokens, last, rng, text) for p in stepping})
     return steps
+
+
+def _step_length(tokens: Port, text: Text) -> int:
+    """A decoder goes on with one token, but a convolution needs a whole chunk again."""
+    is_chunk = any(use.op_type == "Conv" for use in tokens.uses)
+    return text.length if is_chunk else tokens.axes[_time_axis(tokens)].declared or 1
 
 
 def choose_shapes(ports: Sequence[Port], recipe: Recipe, given: Feed) -> dict[str, Shape]:
@@ -206,9 +217,10 @@ def _decode(port: Port, tokens: Port, before: Feed, rng: np.random.Generator, te
     if kind in (Kind.LAST_POSITIONS, Kind.TOTAL_LENGTH):
         return fill(port, array.shape, rng, text)
     shape = list(array.shape)
-    if port.axes and port.axes[_time_axis(port)].declared is None:
-        if port.axes[axis := _time_axis(port)].extent is not Extent.BATCH:
-            shape[axis] = text.length
+    if shape and port.ranked:
+        axis = port.axes[at := _time_axis(port)]
+        if axis.declared is None and axis.extent is not Extent.BATCH:
+            shape[at] = text.length
     if kind is Kind.POSITIONS and array.ndim and array.size:
         following = array.max(-1, keepdims=True) + 1 + np.arange(shape[-1])
         return as_type(np.minimum(following, port.role.high), port)

@@ -62,14 +62,18 @@ class _Search:
         for flags in settings:
             accepted = self._generate_one(flags, accepted) or accepted
         if accepted is None:
-            needed = [str(port) for port in self.ports if not port.has_default]
-            raise VerificationError(
-                f"the source runs on none of the generated inputs for {listing(needed)}. Give it a "
-                "sample with --data, or sizes with --shape or --sample-shape. The last attempt "
-                f"ended in: {self.refusals[-1]}"
-            )
+            raise VerificationError(self._none_runs())
         if len(self.accepted) == 1 and not all(port.has_default for port in self.ports):
             self._first_that_runs(_NOTHING, self.recipes.variations(accepted, accepted.flags))
+
+    def _none_runs(self) -> str:
+        needed = [str(port) for port in self.ports if not port.has_default]
+        first, last = str(self.refusals[0]), str(self.refusals[-1])
+        reasons = last if first == last else f"first: {first}\n  last: {last}"
+        return (
+            f"the source runs on none of the inputs generated for {listing(needed)}; give it a "
+            f"sample with --data, or sizes with --shape or --sample-shape\n  {reasons}"
+        )
 
     def _generate_one(self, flags: Flags, like: Recipe | None) -> Recipe | None:
         similar = self.recipes.variations(like, flags) if like else ()

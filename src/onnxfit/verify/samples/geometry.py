@@ -15,10 +15,19 @@ from onnxfit.graph.shapes import dims
 _LARGEST_STRIDE = 1 << 14
 _SHORTEST_TABLE = 64  # Smaller ones are token types or buckets of relative distance.
 _WINDOWED = frozenset(
-    "Conv ConvInteger QLinearConv FusedConv DeformConv MaxPool AveragePool LpPool".split()
+    [
+        "Conv",
+        "ConvInteger",
+        "QLinearConv",
+        "FusedConv",
+        "DeformConv",
+        "MaxPool",
+        "AveragePool",
+        "LpPool",
+    ]
 )
-_FORGET_SIZE = frozenset("Shape Size GlobalAveragePool GlobalMaxPool".split())
-_ENLARGE = frozenset("Resize Upsample ConvTranspose DepthToSpace".split())
+_FORGET_SIZE = frozenset(["Shape", "Size", "GlobalAveragePool", "GlobalMaxPool"])
+_ENLARGE = frozenset(["Resize", "Upsample", "ConvTranspose", "DepthToSpace"])
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,16 @@ class Port:
     @property
     def is_memory(self) -> bool:
         """Whether this is the state of a recurrent layer, fed back or not."""
-        return self.is_state or any(use.slot.startswith("initial_") for use in self.uses)
+        if self.is_state or any(use.slot.startswith("initial_") for use in self.uses):
+            return True
+        # Layers by batch by features: the way to the layer may be too winding to follow.
+        sizes = [axis.declared for axis in self.axes]
+        return (
+            len(sizes) == 3
+            and sizes[0] in range(2, 9)
+            and sizes[1] is None
+            and not self.axes[1].name
+        )
 
     def dynamic(self, *extents: Extent) -> list[int]:
         """Return the axes that measure one of these and whose size is free."""
@@ -228,7 +237,7 @@ def _extent(port: Port, at: int) -> Extent:
         return Extent.WIDTH if at == free[1] else Extent.HEIGHT
     if at == 1 and len(port.axes) == 3 and any(map(_is_time_major, port.uses)):
         return Extent.BATCH
-    return Extent.BATCH if at == 1 and port.is_memory else Extent.LENGTH
+    return Extent.BATCH if at == 1 and port.axes[0].declared and port.is_memory else Extent.LENGTH
 
 
 def _is_time_major(use: Use) -> bool:
@@ -260,13 +269,14 @@ def _share_by_name(ports: list[Port]) -> list[Port]:
             if axis.name and axis.extent is not Extent.PAST:
                 extents.setdefault(axis.name, axis.extent)
 
-    def shared(axis: Axis) -> Axis:
-        if not axis.name or axis.extent is Extent.PAST:
+    def shared(port: Port, axis: Axis) -> Axis:
+        # Exporters often give a cache's length the same name as that of the new tokens.
+        if not axis.name or (axis.extent is Extent.PAST and (port.is_state or "past" in port.name)):
             return axis
         size = sizes.get(axis.name) if axis.size is None else axis.size
-        return replace(axis, size=size, extent=extents[axis.name])
+        return replace(axis, size=size, extent=extents.get(axis.name, axis.extent))
 
-    return [replace(port, axes=tuple(map(shared, port.axes))) for port in ports]
+    return [replace(p, axes=tuple(shared(p, axis) for axis in p.axes)) for p in ports]
 
 
 def _mark_decoder(ports: list[Port]) -> list[Port]:

@@ -71,7 +71,7 @@ def _shifted(ports: Sequence[Port], last: int, feed: Feed) -> Feed:
 def _lengthening(
     model: ir.Model, ports: Sequence[Port], base: Sample
 ) -> dict[str, Callable[[Feed], Feed]]:
-    """Choose a length by the cost of a run, which is about one multiplication a weight and token."""
+    """Choose a length by its cost: about one multiplication for each weight and token."""
     shapes = {name: np.shape(a) for name, a in base.steps()[0].items() if isinstance(a, np.ndarray)}
     weights = sum(
         value.const_value.size

@@ -21,7 +21,7 @@ _SOME_PAST = 5
 
 
 def branches(ports: Sequence[Port], given: Collection[str]) -> list[dict[str, float]]:
-    """Return settings of the flags not given in which each takes its values. There is always one."""
+    """Return at least one setting of the flags not given, such that each takes all its values."""
     # With state, a merged decoder takes both of its branches within one sample.
     kinds = {Kind.FLAG} if any(p.is_state for p in ports) else {Kind.FLAG, Kind.CACHE_SWITCH}
     flags = {
@@ -65,12 +65,10 @@ class Recipes:
         likely = Recipe(sizes, flags=flags)
         if self.geometry.exact:
             yield likely.resized(dict.fromkeys(_SPATIAL, self.geometry.exact))
-        # Streaming models take exactly one window, which is half as long at half the rate.
-        window = {Extent.LENGTH: line.round(1), Extent.AUDIO: line.round(1)}
-        if line.step > 1 and any(port.is_memory for port in self.ports):
-            yield likely.resized({Extent.AUDIO: line.round(1)})
-            yield likely.resized({Extent.AUDIO: line.step // 2})
+        if audio := self._window(flags):
+            yield likely.resized({Extent.AUDIO: audio})
         yield likely
+        window = {Extent.LENGTH: line.round(1), Extent.AUDIO: line.round(1)}
         yield likely.resized(window)
         yield likely.resized({**window, Extent.PAST: 0 if past else 1})
         for length, audio, side in _USUAL_SIZES:
@@ -94,9 +92,18 @@ class Recipes:
             }.items()
             if accepted.sizes[extent] != self.geometry.exact
         }
+        if audio := self._window(flags):
+            longer[Extent.AUDIO] = audio
         batch = {Extent.BATCH: accepted.sizes[Extent.BATCH] + 1}
         for change in ({**longer, **batch}, batch, longer, {}):
             yield accepted.resized(change)
+
+    def _window(self, flags: Mapping[str, float]) -> int | None:
+        """A streaming model takes one window of audio, which is half as long at half the rate."""
+        line = self.geometry.line
+        if line.step == 1 or not any(port.is_memory for port in self.ports):
+            return None
+        return line.round(1) // 2 if 8000 in flags.values() else line.round(1)
 
     def _past(self, flags: Mapping[str, float]) -> int:
         """A cache that is fed back starts empty; one that is not has to be filled to be tested."""

@@ -95,7 +95,6 @@ _RULES: dict[str, Rule | float] = {
     "CenterCropPad.shape": _result_shape,
     "Clip.max": 1,
     "Clip.min": 0,
-    "Col2Im.image_shape": _result_shape,
     "ConstantOfShape.input": _result_shape,
     "DFT.axis": 1,
     "Dropout.ratio": 0.25,

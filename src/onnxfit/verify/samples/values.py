@@ -15,7 +15,7 @@ from onnxfit.verify.samples.signals import photograph, waveform
 
 Shape = tuple[int, ...]
 
-_WORDS = "the model gives one answer for each row of text".split()
+_WORDS = ("the", "model", "gives", "one", "answer", "for", "each", "row", "of", "text")
 _FIRST_WORD = 1000
 _COMMON_TOKENS = 8000  # Vocabularies put common tokens first, and end in untrained ones.
 
@@ -110,7 +110,7 @@ def _visible(shape: Shape, text: Text) -> Array:
     content = (shape[-1] - fresh + text.content(rows, fresh)).reshape(-1, *[1] * (len(shape) - 1))
     visible = _columns(shape) < content
     if len(shape) > 2 and shape[-2] == fresh:  # Queries by keys: no token sees a later one.
-        visible = visible & np.tri(*shape[-2:], shape[-1] - fresh, dtype=bool)
+        visible = visible & np.tri(fresh, shape[-1], shape[-1] - fresh, dtype=bool)
     return np.asarray(visible)
 
 
