@@ -17,22 +17,22 @@ _LONGEST_UNEVEN_MATRIX = 2048
 
 
 def real_part(b: Builder, z: ir.Value) -> ir.Value:
-    return b.Gather(z, np.int64(0), axis=-1)
+    return _part(b, z, 0)
 
 
 def imaginary_part(b: Builder, z: ir.Value) -> ir.Value:
-    return b.Gather(z, np.int64(1), axis=-1)
+    return _part(b, z, 1)
 
 
 def make_complex(b: Builder, real: ir.Value, imaginary: ir.Value) -> ir.Value:
-    return b.Concat(b.Unsqueeze(real, axes=[-1]), b.Unsqueeze(imaginary, axes=[-1]), axis=-1)
+    z = b.Concat(b.Unsqueeze(real, axes=[-1]), b.Unsqueeze(imaginary, axes=[-1]), axis=-1)
+    z.meta["parts"] = real, imaginary
+    return z
 
 
 def complex_product(b: Builder, z: ir.Value, w: ir.Value) -> ir.Value:
-    """Multiply with broadcasting, as ``z * Re(w) + i z * Im(w)``."""
-    turned = b.Mul(b.Gather(z, np.int64([1, 0]), axis=-1), [-1.0, 1.0])
-    real, imaginary = (b.Gather(w, np.int64([part]), axis=-1) for part in (0, 1))
-    return b.Add(b.Mul(z, real), b.Mul(turned, imaginary))
+    p, q, r, s = (_part(b, factor, index) for factor in (z, w) for index in (0, 1))
+    return make_complex(b, b.Sub(b.Mul(p, r), b.Mul(q, s)), b.Add(b.Mul(p, s), b.Mul(q, r)))
 
 
 def fft(b: Builder, z: ir.Value, axis: int, length: int | ir.Value | None = None) -> ir.Value:
@@ -51,6 +51,12 @@ def rfft(b: Builder, x: ir.Value, axis: int, length: int | ir.Value) -> ir.Value
     bins = length // 2 + 1
     matrix = derived(lambda: _matrix(samples, length), ir.DataType.FLOAT, (samples, 2 * bins))
     return b.Reshape(b.MatMul(x, b.const(matrix)), [0] * axis + [bins, 2])
+
+
+def _part(b: Builder, z: ir.Value, index: int) -> ir.Value:
+    """A chain of operators works on the two parts, and the joins between them go unused."""
+    parts: tuple[ir.Value, ir.Value] | None = z.meta.get("parts")
+    return parts[index] if parts else b.Gather(z, np.int64(index), axis=-1)
 
 
 def _suits_matrix(length: int) -> bool:

@@ -1,0 +1,153 @@
+"""Operators that call subgraphs. State that a subgraph changes is carried through the node."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfit.graph.edit import remove_node
+from onnxfit.graph.shapes import dims
+from onnxfit.importers.tflite.context import BOOL, INT64, Context, Value
+from onnxfit.importers.tflite.part import called_operators
+from onnxfit.importers.tflite.registry import builtin, complex_builtin
+from onnxfit.importers.tflite.variables import Variables
+
+Sizes = list[int | None] | None
+
+
+@builtin("STABLEHLO_COMPOSITE", stored=True)
+def composite(b: Context, *inputs: Any, decomposition_subgraph_index: int) -> list[Any]:
+    return b.call(decomposition_subgraph_index, inputs)
+
+
+@builtin("IF", stored=True)
+def branch(
+    b: Context, condition: Value, *inputs: Any, then_subgraph_index: int, else_subgraph_index: int
+) -> list[Any]:
+    slots, before = _changed_slots(b, inputs), dict(b.state.current)
+    bodies, endings = [b.nested("then"), b.nested("else")], []
+    for body, index in zip(bodies, (then_subgraph_index, else_subgraph_index), strict=True):
+        endings.append([*body.call(index, inputs), *(b.state.current[key] for key in slots)])
+        b.state.current = dict(before)
+    results = endings[0]
+    differing = [i for i, (one, two) in enumerate(zip(*endings, strict=True)) if one != two]
+    if differing:
+        outputs = [[_carriable(b, ending[i]) for i in differing] for ending in endings]
+        for position, value in zip(differing, _if(b, condition, bodies, outputs), strict=True):
+            results[position] = value
+    else:
+        for body in bodies:
+            _discard(body)
+    return _keep_state(b, slots, results)
+
+
+def choose(b: Context, condition: Value, if_true: Value, if_false: Value) -> Value:
+    """Pick one of two values, which unlike Where's may have any shapes and any type."""
+    return _if(b, condition, [b.nested("then"), b.nested("else")], [[if_true], [if_false]])[0]
+
+
+@builtin("WHILE", stored=True)
+def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index: int) -> list[Any]:
+    """What the body hands on unchanged is captured, not carried, so constants stay constant."""
+    slots = _changed_slots(b, inputs)
+    goes_on = b.reshape(b.call(cond_subgraph_index, inputs)[0], [])
+    start, before = [*inputs, *(b.state.current[key] for key in slots)], dict(b.state.current)
+    # Files do not say which sizes change from round to round, so assume that nothing does, and
+    # translate again with weaker assumptions until the body keeps them.
+    carried: dict[int, Sizes] = {}
+    subgraph = b.translator.source.subgraphs[body_subgraph_index]
+    for position, value in enumerate(start):
+        is_state = position >= len(inputs)
+        changes = is_state or subgraph.inputs[position] is not subgraph.outputs[position]
+        if changes and isinstance(value, Value):
+            carried[position] = dims(value)
+    while True:
+        body = b.nested("body")
+        body.parameter(ir.TensorType(INT64), [])
+        body.parameter(ir.TensorType(BOOL), [])
+        given = list(start)
+        for position, sizes in carried.items():
+            given[position] = body.parameter(start[position].type, sizes)
+        results = body.call(body_subgraph_index, _keep_state(b, slots, given))
+        again = body.reshape(body.call(cond_subgraph_index, results)[0], [])
+        results += [b.state.current[key] for key in slots]
+        b.state.current = dict(before)
+        for position, (first, last) in enumerate(zip(start, results, strict=True)):
+            if position not in carried and first != last:
+                raise b.unsupported("that changes which resource a tensor refers to")
+        kept = {i: _common(sizes, dims(results[i])) for i, sizes in carried.items()}
+        if kept == carried:
+            break
+        _discard(body)
+        carried = kept
+    graph = body.close([again, *(results[position] for position in carried)])
+    firsts = [start[position] for position in carried]
+    node = b.node("Loop", None, goes_on, *firsts, body=graph, outputs=len(carried))
+    for (position, sizes), value in zip(carried.items(), node.outputs, strict=True):
+        start[position] = _described(value, start[position].type, sizes)
+    return _keep_state(b, slots, start)
+
+
+complex_builtin("STABLEHLO_COMPOSITE")(composite)
+complex_builtin("IF")(branch)
+complex_builtin("WHILE")(loop)
+
+
+def _if(
+    b: Context, condition: Value, bodies: Sequence[Context], outputs: Sequence[Sequence[Value]]
+) -> list[Value]:
+    one, two = (body.close(values) for body, values in zip(bodies, outputs, strict=True))
+    node = b.node("If", condition, then_branch=one, else_branch=two, outputs=len(outputs[0]))
+    return [
+        _described(value, first.type, _common(dims(first), dims(second)))
+        for value, first, second in zip(node.outputs, *outputs, strict=True)
+    ]
+
+
+def _changed_slots(b: Context, arguments: Sequence[Any]) -> list[Hashable]:
+    """Declare the slots of state that this operator's subgraphs may change; return their keys."""
+    variables, slots = Variables.of(b), list[Hashable]()
+    for index in b.operator.subgraphs:
+        for handle in variables.written(index, arguments):
+            if variables.is_initialising:
+                raise b.unsupported("that gives a variable its first value")
+            variables.slot(b, handle)
+            slots.append(handle)
+    for operator in called_operators(b.translator.source, [b.operator])[1:]:
+        for tensor in operator.inputs:
+            if tensor and tensor.is_variable:
+                b.translator.stored(b, {}, tensor)
+                slots.append(tensor)
+    return list(dict.fromkeys(slots))
+
+
+def _keep_state(b: Context, slots: Sequence[Hashable], values: list[Any]) -> list[Any]:
+    """Put the last values into their slots, and return the others."""
+    count = len(values) - len(slots)
+    b.state.current.update(zip(slots, values[count:], strict=True))
+    return values[:count]
+
+
+def _carriable(b: Context, result: Any) -> Value:
+    if not isinstance(result, Value):
+        raise b.unsupported("that chooses between resources")
+    return result
+
+
+def _common(one: Sizes, other: Sizes) -> Sizes:
+    if one is None or other is None or len(one) != len(other):
+        return None
+    return [size if size == twin else None for size, twin in zip(one, other, strict=True)]
+
+
+def _described(value: Value, kind: ir.TypeProtocol | None, sizes: Sizes) -> Value:
+    value.type, value.shape = kind, None if sizes is None else ir.Shape(sizes)
+    return value
+
+
+def _discard(body: Context) -> None:
+    """Let go of the outer values that an abandoned graph reads."""
+    for node in reversed(body.graph):
+        remove_node(node)
