@@ -6,16 +6,30 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from onnxfit.importers.source import Source, Workspace
+from onnxfit.importers.tflite.metadata import read_metadata
+from onnxfit.importers.tflite.model import Model
 from onnxfit.importers.tflite.part import Part, choose_part
 from onnxfit.importers.tflite.reader import read_model
+from onnxfit.importers.tflite.reference import LiteRtReference
 from onnxfit.importers.tflite.registry import Operation
 from onnxfit.importers.tflite.translation import Translation, translate_part
 from onnxfit.options import Options
+from onnxfit.runtimes.litert import LiteRt
 
 
 def import_tflite(path: Path, workspace: Workspace) -> Source:
     """Translate a model, and set LiteRT up as its reference."""
-    return translate_tflite(path, workspace.options)
+    options = workspace.options
+    if not options.verify:
+        return translate_tflite(path, options)
+    # LiteRT starts while the model is being translated.
+    litert = workspace.cleanup.enter_context(LiteRt(path.absolute(), options.limits))
+    model = read_model(path)
+    part = choose_part(model, options)
+    translation = translate_part(model, part, {})
+    source = _source(model, part, translation)
+    source.reference = LiteRtReference(litert, model, part, translation, workspace)
+    return source
 
 
 def translate_tflite(
@@ -24,13 +38,15 @@ def translate_tflite(
     """Translate a model, with no reference. ``extra`` adds custom or Flex operators by name."""
     model = read_model(path)
     part = choose_part(model, options or Options())
-    return _source(part, translate_part(model, part, extra or {}))
+    return _source(model, part, translate_part(model, part, extra or {}))
 
 
-def _source(part: Part, translation: Translation) -> Source:
+def _source(model: Model, part: Part, translation: Translation) -> Source:
     quantization = {
         name: (float(tensor.quantization.scale), int(tensor.quantization.zero_point))
         for name, tensor in {**part.inputs, **part.outputs}.items()
         if tensor.is_quantized and tensor.quantization and not tensor.quantization.scale.ndim
     }
-    return Source(translation.model, "tflite", None, translation.state, quantization)
+    properties, notes = read_metadata(model, part)
+    translation.model.metadata_props.update(properties)
+    return Source(translation.model, "tflite", None, translation.state, quantization, notes)

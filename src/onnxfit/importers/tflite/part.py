@@ -22,6 +22,12 @@ class Part:
     outputs: Mapping[str, Tensor]
     operators: Sequence[Operator]
 
+    def is_all_of(self, model: Model) -> bool:
+        """Say whether this is the main subgraph as it stands."""
+        main = model.subgraphs[0]
+        ours = [*self.inputs.values()], [*self.outputs.values()], len(self.operators)
+        return ours == ([*main.inputs], [*main.outputs], len(main.operators))
+
 
 def choose_part(model: Model, options: Options) -> Part:
     signature = _choose_signature(model, options.signature)

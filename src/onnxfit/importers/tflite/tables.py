@@ -6,6 +6,10 @@ import mmap
 import struct
 from typing import Any
 
+import numpy as np
+
+from onnxfit.graph.tensors import Array
+
 Content = bytes | mmap.mmap
 
 _OFFSET, _SIGNED, _SHORT = struct.Struct("<I"), struct.Struct("<i"), struct.Struct("<H")
@@ -61,6 +65,11 @@ class Table:
         """Read a vector of int32."""
         start, count = self.span(field, 4, most)
         return struct.unpack_from(f"<{count}i", self.content, start)
+
+    def array(self, field: int, dtype: str) -> Array:
+        """Copy out a vector of numbers."""
+        start, count = self.span(field, np.dtype(dtype).itemsize)
+        return np.frombuffer(self.content, dtype, count, start).copy()
 
     def tables(self, field: int, most: int) -> list[Table]:
         start, count = self.span(field, 4, most)

@@ -65,17 +65,12 @@ def _dims(sizes: tuple[int, ...], vouched: bool) -> Dims | None:
     return (None,) * len(sizes) if sizes else None
 
 
-def _vector(table: Table, field: int, dtype: str) -> Array:
-    start, count = table.span(field, np.dtype(dtype).itemsize)
-    return np.frombuffer(table.content, dtype, count, start).copy()
-
-
 def _quantization(table: Table, tensor: Tensor, tensors: Sequence[Tensor]) -> Quantization | None:
     if (kind := table.number(4, "B")) and (details := table.table(5)) is not None:
         if kind != _BLOCKWISE:
             raise UnsupportedError(f"{tensor.name} has a custom or multi-axis quantisation")
         return _blockwise(details, tensor, tensors)
-    scale, zero_point = _vector(table, 2, "<f4"), _vector(table, 3, "<i8")
+    scale, zero_point = table.array(2, "<f4"), table.array(3, "<i8")
     if not scale.any():
         return None
     if zero_point.size != scale.size:
@@ -199,4 +194,4 @@ def _sparse_indices(level: Table, field: int) -> Array:
     dtype, holder = _SPARSE_INDEX_TYPES[level.number(field, "B")], level.table(field + 1)
     if holder is None:
         raise ValueError
-    return _vector(holder, 0, dtype).astype(np.int64)
+    return holder.array(0, dtype).astype(np.int64)

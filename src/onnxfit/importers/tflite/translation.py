@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxfit.errors import UnsupportedError
 from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.names import fresh_name, name_of
+from onnxfit.graph.shapes import dims
+from onnxfit.graph.tensors import Array
 from onnxfit.importers.source import IMPORT_OPSET
 from onnxfit.importers.tflite.context import Context, Value
 from onnxfit.importers.tflite.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.part import Part, called_operators
 from onnxfit.importers.tflite.registry import Operation
 from onnxfit.importers.tflite.translator import Scope, Translator, find_operation, is_complex
+from onnxfit.runtimes.session import Feed, Session
 
 _TYPE_OPSETS = {"INT4": 21, "UINT4": 21, "INT2": 25, "FLOAT8_E4M3FN": 19, "FLOAT8_E5M2": 19}
 _WIDE_QUANTIZATION_OPSET = 21  # For 16-bit integers and for blocks.
@@ -28,8 +32,16 @@ class Translation:
     model: ir.Model
     state: Mapping[str, str]
     """The ports of hidden state, from output to input."""
-    values: Mapping[Tensor, Value]
-    """What became of each tensor of the chosen subgraph."""
+    fresh: Feed
+    """The inputs of hidden state, at zero."""
+
+    def play(self, session: Session, steps: Sequence[Feed]) -> Iterator[Feed]:
+        """Run the model as it was imported, from a fresh start."""
+        state = self.fresh
+        for step in steps:
+            outputs = session.run(step | state)
+            state = {into: outputs[name] for name, into in self.state.items()}
+            yield outputs
 
 
 def translate_part(source: Model, part: Part, extra: Mapping[str, Operation]) -> Translation:
@@ -59,8 +71,14 @@ def translate_part(source: Model, part: Part, extra: Mapping[str, Operation]) ->
         graph.outputs[-1].shape = port.shape
         state[name] = name_of(port)
     remove_unused(model)
-    values = {tensor: value for tensor, value in scope.items() if isinstance(value, Value)}
-    return Translation(model, state, values)
+    fresh = {name_of(port): _zeros(port) for port in translator.state.ports.values()}
+    return Translation(model, state, fresh)
+
+
+def _zeros(port: Value) -> Array:
+    assert port.dtype is not None
+    shape = [1 if size is None else size for size in dims(port) or ()]
+    return np.broadcast_to(np.zeros((), port.dtype.numpy()), shape)
 
 
 def _refuse_missing(operators: Sequence[Operator], extra: Mapping[str, Operation]) -> None:

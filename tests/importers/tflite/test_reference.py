@@ -1,0 +1,161 @@
+"""LiteRT as the reference, and faults that it has to catch."""
+
+import dataclasses
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from onnxfit.errors import RunnerError, VerificationError
+from onnxfit.importers.source import Workspace
+from onnxfit.importers.tflite import import_tflite, layers, registry, windows
+from onnxfit.importers.tflite.context import Context
+from onnxfit.options import Limits, Options
+from onnxfit.runtimes.ort import OnnxRuntime
+from tests.importers.tflite.flatbuffer import Net, integers, schema
+from tests.importers.tflite.test_ports import two_branches, two_signatures
+from tests.support import normal
+
+
+@pytest.fixture(scope="module")
+def runtime(tmp_path_factory):
+    with OnnxRuntime(Limits(), tmp_path_factory.mktemp("runtime")) as started:
+        yield started
+
+
+@pytest.fixture
+def reference(runtime, tmp_path):
+    def start(net, **options):
+        workspace = Workspace(Options.from_keywords(options), tmp_path, cleanup, runtime)
+        return import_tflite(net.save(tmp_path / "net.tflite"), workspace).reference
+
+    with ExitStack() as cleanup:
+        yield start
+
+
+def quantized_network():
+    net = Net()
+    y = net.input(integers(1, 16, 16, 8), quant=(0.02, -3), name="x")
+    for depth in range(4):
+        weights = net.const(integers(8, 3, 3, 8, low=-127, seed=depth), ([0.002] * 8, 0, 0))
+        bias = net.const(integers(8, seed=depth).astype(np.int32), ([4e-5] * 8, 0))
+        output = net.tensor(np.int8, quant=(0.02, depth), name=f"layer{depth}")
+        stride = 2 if depth == 1 else 1
+        y = net.op("CONV_2D", [y, weights, bias], schema.Conv2DOptionsT(0, stride, stride), output)
+    net.returns(y)
+    return net
+
+
+def saturated_network():
+    net = Net()
+    y = net.op("ADD", [net.op("TANH", [net.input(normal(9), name="x")]), np.float32(50)])
+    net.returns(net.op("LOGISTIC", [y], None, net.tensor(name="y")))
+    return net
+
+
+def counter():
+    """Return a model that adds up its inputs in a resource variable."""
+    net = Net()
+    start = net.subgraph()
+
+    def handle(graph):
+        return graph.op("VAR_HANDLE", [], schema.VarHandleOptionsT("", "sum"), "RESOURCE")
+
+    start.op("ASSIGN_VARIABLE", [handle(start), np.zeros(3, np.float32)], outputs=[])
+    net.op("CALL_ONCE", [], schema.CallOnceOptionsT(start.returns()), [])
+    total = handle(net)
+    before = net.op("READ_VARIABLE", [total], None, net.tensor(shape=[3]))
+    y = net.op("ADD", [before, net.input(normal(3), name="x")], None, net.tensor(name="y"))
+    net.op("ASSIGN_VARIABLE", [total, y], outputs=[])
+    net.returns(y)
+    return net
+
+
+def test_a_right_quantized_import_is_proven(reference):
+    source = reference(quantized_network())
+    for seed in range(3):
+        expected = source.run([{"x": integers(1, 16, 16, 8, seed=seed)}])
+        assert expected.proven
+        assert expected.tolerance["layer3"] < 0.05
+    assert list(source.versions()) == ["ai-edge-litert"]
+
+
+@pytest.mark.parametrize("group_bytes", [1, 1 << 20])
+def test_a_zero_point_off_by_one_is_caught(reference, monkeypatch, group_bytes):
+    right = Context.quantize
+
+    def wrong(b, value, tensor):
+        if tensor.name == "layer2":
+            shifted = dataclasses.replace(tensor.quantization, zero_point=np.array(3))
+            tensor = dataclasses.replace(tensor, quantization=shifted)
+        return right(b, value, tensor)
+
+    monkeypatch.setattr(Context, "quantize", wrong)
+    monkeypatch.setattr(layers, "_GROUP_BYTES", group_bytes)
+    with pytest.raises(VerificationError, match=r"CONV_2D.*layer2 is off.* 1 of 4 operators"):
+        reference(quantized_network()).run([{"x": integers(1, 16, 16, 8)}])
+
+
+def test_padding_on_the_wrong_side_is_caught(reference, monkeypatch):
+    def wrong(*arguments):
+        x, attributes = windows.padded(*arguments)
+        return x, attributes | {"pads": attributes["pads"][::-1]}
+
+    monkeypatch.setattr("onnxfit.importers.tflite.ops.convolution.padded", wrong)
+    with pytest.raises(VerificationError, match=r"layer1 is off.* 1 of 4 operators"):
+        reference(quantized_network()).run([{"x": integers(1, 16, 16, 8)}])
+
+
+def test_an_output_that_never_moves_is_proven_by_the_values_before_it(reference):
+    source = reference(saturated_network())
+    assert [source.run([{"x": normal(9, seed=seed)}]).proven for seed in (0, 1)] == [False, True]
+
+
+def test_a_fault_before_an_output_that_never_moves_is_caught(reference, monkeypatch):
+    monkeypatch.setitem(registry.BUILTINS, "TANH", registry.BUILTINS["SIN"])
+    source = reference(saturated_network())
+    source.run([{"x": normal(9)}])
+    with pytest.raises(VerificationError, match="imported TANH differs"):
+        source.run([{"x": normal(9, seed=1)}])
+
+
+def test_state_lasts_for_one_sample(reference):
+    source, ones = reference(counter()), {"x": np.ones(3, np.float32)}
+    for _ in range(2):
+        assert [step["y"][0] for step in source.run([ones] * 3).steps] == [1, 2, 3]
+
+
+def test_the_reference_is_cut_like_the_import(reference):
+    source = reference(two_branches(), inputs=["inner", "b"], outputs="total")
+    (step,) = source.run([{"inner": normal(2, 3), "b": normal(3)}]).steps
+    np.testing.assert_allclose(step["total"], normal(2, 3) + normal(3))
+
+
+def test_another_signature(reference):
+    (step,) = reference(two_signatures(), signature="second").run([{"x": normal(4)}]).steps
+    np.testing.assert_array_equal(step["y"], -normal(4))
+
+
+def test_dynamic_sizes_follow_the_sample(reference):
+    net = Net()
+    net.returns(
+        net.op("NEG", [net.input(normal(1), dynamic=[0], name="x")], None, net.tensor(name="y"))
+    )
+    source = reference(net)
+    assert [source.run([{"x": normal(n)}]).steps[0]["y"].size for n in (3, 0, 5)] == [3, 0, 5]
+
+
+def test_random_outputs_are_not_compared(reference):
+    net = Net()
+    noise = net.op("RANDOM_UNIFORM", [[3]], schema.RandomOptionsT(1, 2), np.float32)
+    x = net.input(normal(3), name="x")
+    net.returns(net.op("ADD", [x, noise]), net.op("NEG", [x], None, net.tensor(name="y")))
+    assert list(reference(net).run([{"x": normal(3)}]).steps[0]) == ["y"]
+
+
+def test_a_source_that_no_kernel_set_runs(reference):
+    net = Net()
+    net.returns(net.op("NEG", [net.input(normal(3), name="x")], version=99))
+    with pytest.raises(RunnerError, match=r"none of LiteRT's kernel sets.*--no-verify"):
+        reference(net).run([{"x": normal(3)}])
+    assert reference(net, verify=False) is None
