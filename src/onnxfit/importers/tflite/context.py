@@ -254,12 +254,7 @@ class Context(Builder):
             return self.Relu(value)
         return self.Clip(self.widened(value), *ACTIVATION_RANGES[name])
 
-    # State and other subgraphs
-
-    def update(self, index: int, value: Value) -> None:
-        """Give real numbers to the variable tensor that is one of this operator's inputs."""
-        tensor = self.input(index)
-        self.state.current[tensor] = self.rounded(value, tensor)
+    # Other subgraphs
 
     def call(self, subgraph: int, arguments: Sequence[Any]) -> list[Any]:
         """Translate another subgraph into this graph. Values go in and come out as stored."""

@@ -24,7 +24,6 @@ Step = Callable[[Context, Value, Sequence[Value]], Sequence[Value]]
 class Operand:
     """One input of the operator: its real numbers, and how the file describes it."""
 
-    position: int
     value: Value
     tensor: Tensor
 
@@ -41,7 +40,7 @@ class Operands:
 
     def __init__(self, b: Context, values: Sequence[Value | None]) -> None:
         self._present = {
-            position: Operand(position, value, b.input(position))
+            position: Operand(value, b.input(position))
             for position, value in enumerate(values)
             if value is not None and 0 not in b.input(position).shape
         }
@@ -100,8 +99,8 @@ def swap_time(b: Context, x: Value, time_major: bool) -> Value:
         return x
     first, second, width = b.dims(x)
     if width is not None and 1 in (first, second):
-        return b.Reshape(x, [second or -1, first or -1, width])
-    return b.Transpose(x, perm=[1, 0, 2])
+        return b.reshape(x, [second or -1, first or -1, width])
+    return b.transpose(x, [1, 0, 2])
 
 
 def read_state(b: Context, state: Operand, width: int) -> Value:
@@ -112,7 +111,7 @@ def read_state(b: Context, state: Operand, width: int) -> Value:
 
 
 def write_state(b: Context, state: Operand, value: Value) -> None:
-    b.update(state.position, b.reshape(value, state.tensor.shape))
+    b.state.current[state.tensor] = b.reshape(value, state.tensor.shape)
 
 
 def scan(

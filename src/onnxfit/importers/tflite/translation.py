@@ -104,7 +104,10 @@ def _opset(operators: Sequence[Operator], extra: Mapping[str, Operation]) -> int
     for operator in operators:
         if operation := find_operation(operator, extra):
             needed.add(operation.opset)
-        for tensor in filter(None, (*operator.inputs, *operator.outputs, *operator.intermediates)):
+        # The recurrent operators decode their own weights and state.
+        is_recurrent = any(tensor and tensor.is_variable for tensor in operator.inputs)
+        inputs = operator.inputs[:1] if is_recurrent else operator.inputs
+        for tensor in filter(None, (*inputs, *operator.outputs)):
             needed.add(_TYPE_OPSETS.get(tensor.type, 0))
             if tensor.quantization and (tensor.quantization.block_size or "INT16" in tensor.type):
                 needed.add(_WIDE_QUANTIZATION_OPSET)

@@ -61,7 +61,8 @@ def lstm(
         proj_clip,
     )
     if b.rank(x) == 2:
-        return [b.Squeeze(_run(b, b.Unsqueeze(x, axes=[0]), cell), axes=[0])]
+        xs = b.reshape(x, [1, -1, *b.fixed_dims(x, 1)])
+        return [b.Squeeze(_run(b, xs, cell), axes=[0])]
     return [swap_time(b, _run(b, swap_time(b, x, time_major), cell), time_major)]
 
 
@@ -196,5 +197,5 @@ def _basic(b: Context, operands: Operands) -> list[Value]:
     new_hidden = b.Mul(b.Sigmoid(emit), b.Tanh(new_memory))
     for state, value in ((hidden, new_hidden), (memory, new_memory)):
         if state.tensor.is_variable:
-            b.update(state.position, value)
+            b.state.current[state.tensor] = b.rounded(value, state.tensor)
     return [new_hidden, new_memory, joined, sums]

@@ -118,14 +118,24 @@ def svdf(
     operands = Operands(b, inputs)
     x, feature, time, state = operands[0], operands[1], operands[2], operands[4]
     filters, memory = time.tensor.shape
-    newest = b.Unsqueeze(b.Gemm(x.value, stack(b, [feature]), transB=1), axes=[2])
-    older = b.reshape(state.value, [-1, filters, memory])
-    write_state(b, state, b.Concat(b.Slice(older, [1], [memory], [2]), newest, axis=2))
+    newest = _as_held(b, b.Gemm(x.value, stack(b, [feature]), transB=1), state)
+    older = b.Slice(b.reshape(state.value, [-1, filters, memory]), [1], [memory], [2])
+    history = b.Concat(older, b.Unsqueeze(newest, axes=[2]), axis=2)
+    write_state(b, state, history)
     by_unit = [filters // rank, rank * memory]
-    history = b.reshape(b.state.current[state.tensor], [-1, *by_unit])
+    history = b.reshape(history, [-1, *by_unit])
     y = b.ReduceSum(b.Mul(history, b.reshape(stack(b, [time]), by_unit)), axes=[2], keepdims=0)
     is_integer = x.tensor.is_quantized
     if bias := operands.get(3):
         y = b.Add(y, stack(b, [bias], [state.scale * time.scale] if is_integer else None))
     # The integer kernel leaves its ReLU to the range of the output's type.
     return y if is_integer else b.activation(y, fused_activation_function)
+
+
+def _as_held(b: Context, value: Value, state: Operand) -> Value:
+    """Round to a quantised state's steps. QuantizeLinear would need opset 21 for 16 bits."""
+    quantization, dtype = state.tensor.quantization, state.tensor.dtype
+    if quantization is None:
+        return value
+    low, high = (limit - int(quantization.zero_point) for limit in (dtype.min, dtype.max))
+    return b.Mul(b.Clip(b.Round(b.Div(value, state.scale)), low, high), state.scale)
