@@ -1,0 +1,173 @@
+"""The part of a program that lies between the chosen inputs and outputs, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .freeze import VARIABLES, origin
+from .programs import Ports, Program
+from .scopes import (
+    Node,
+    Scope,
+    canonical,
+    make_node,
+    needed,
+    needed_functions,
+    node_name,
+    operands,
+)
+
+# Operators that take a scalar as readily as any other shape.
+_BROADCASTING = frozenset(
+    "Add AddV2 Sub Mul Div RealDiv Pow Maximum Minimum SquaredDifference Greater GreaterEqual"  # noqa: SIM905
+    " Less LessEqual Equal NotEqual Identity Cast Switch".split()
+)
+
+
+class Part:
+    def __init__(self, program: Program, inputs: Ports, outputs: Ports, whole: bool) -> None:
+        """Unless the part is ``whole``, the inputs that its outputs do not need are left out."""
+        self.program, self.outputs = program, outputs
+        self._roots = [*outputs.values(), *(f"^{name}" for name in program.effects)]
+        self.nodes = needed(program.nodes, self._roots, set(inputs.values()))
+        self.functions = needed_functions(self.nodes, program.library)
+        read = {canonical(tensor) for node in self.nodes for tensor in node.input}
+        read.update(outputs.values())
+        self.inputs = {name: tensor for name, tensor in inputs.items() if whole or tensor in read}
+        self._session: Any = None
+
+    def every_node(self) -> list[Node]:
+        return [
+            *self.nodes,
+            *(n for function in self.functions.values() for n in function.node_def),
+        ]
+
+    def scope(self, shapes: Mapping[str, Sequence[int]]) -> Scope:
+        """Return an editable copy, with a Placeholder for each input."""
+        scope = Scope.from_graph(self.nodes, [], self._roots)
+        moved = {}
+        for name, tensor in self.inputs.items():
+            dtype, shape = self._spec(tensor)
+            if name in shapes and shape.is_compatible_with(shapes[name]):
+                shape = tf.TensorShape(shapes[name])
+            if tensor.endswith(":0") and node_name(tensor) not in scope.nodes:
+                scope.put(make_node("Placeholder", node_name(tensor), dtype=dtype, shape=shape))
+            else:
+                hint = f"{node_name(tensor)}/fed_{len(moved)}"
+                moved[tensor] = scope.add("Placeholder", hint, dtype=dtype, shape=shape)
+            scope.inputs.append(moved.get(tensor, tensor))
+        scope.rewire(lambda tensor: moved.get(tensor, tensor))
+        return scope
+
+    def _spec(self, tensor: str) -> tuple[Any, Any]:
+        node = self.program.nodes[node_name(tensor)]
+        if node.op in ("Placeholder", "PlaceholderWithDefault"):
+            shape = node.attr["shape"].shape if "shape" in node.attr else None
+            # Before version 22 of the format, no dimensions meant any shape.
+            if shape is not None and not shape.dim and self.program.graph.versions.producer < 22:
+                shape = None
+            return tf.as_dtype(node.attr["dtype"].type), tf.TensorShape(shape)
+        earlier = needed(self.program.nodes, [tensor])
+        graph = self._import(earlier, needed_functions(earlier, self.program.library))
+        found = graph.get_tensor_by_name(tensor)
+        return found.dtype.base_dtype, found.shape
+
+    def _import(self, nodes: Sequence[Node], functions: Mapping[str, Any]) -> Any:
+        message = tf.compat.v1.GraphDef(node=nodes, versions=self.program.graph.versions)
+        message.library.function.extend(functions.values())
+        for node in message.node:  # The machine that saved the model had other devices.
+            node.device = ""
+            node.attr.pop("_class", None)
+        graph = tf.Graph()
+        with graph.as_default():
+            tf.import_graph_def(message, name="")
+        return graph
+
+    def run(self, steps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Run the untouched nodes on each feed in turn, from the saved values of the variables."""
+        if self._session is None:
+            self._open()
+        if self._stateful or not self._restored:
+            self._session.run(self._restores, self._saved)
+            self._restored = True
+        answers = []
+        for step in steps:
+            feed = {
+                tensor: _for_tensorflow(step[name], tensor) for name, tensor in self._fed.items()
+            }
+            answer, _ = self._session.run((self._fetched, self.program.effects), feed)
+            answers.append({name: _for_onnx(value) for name, value in answer.items()})
+        return answers
+
+    def _open(self) -> None:
+        scope = self.scope({})
+        for node in self.nodes:  # Put back the attributes that an editable copy leaves out.
+            scope.nodes[node.name].attr.MergeFrom(node.attr)
+        graph = self._import(list(scope.nodes.values()), self.functions)
+        self._fed = dict(zip(self.inputs, map(graph.get_tensor_by_name, scope.inputs)))
+        self._fetched = dict(zip(self.outputs, scope.outputs))
+        self._restores, self._saved, self._restored = [], {}, False
+        self._stateful = any(node.op.startswith("Assign") for node in self.every_node())
+        with graph.as_default():
+            for node in self.nodes:
+                if node.op in VARIABLES:
+                    value = self.program.read(node.name)
+                    given = tf.compat.v1.placeholder(node.attr["dtype"].type)
+                    variable = graph.get_tensor_by_name(f"{node.name}:0")
+                    self._restores.append(_assign(variable, given))
+                    self._saved[given] = value
+        self._session = tf.compat.v1.Session(graph=graph)
+
+
+def _assign(variable: Any, value: Any) -> Any:
+    if variable.dtype == tf.resource:
+        return tf.raw_ops.AssignVariableOp(resource=variable, value=value)
+    return tf.raw_ops.Assign(ref=variable, value=value).op
+
+
+def _for_tensorflow(array: Any, tensor: Any) -> Any:
+    return array[..., 0] + 1j * array[..., 1] if tensor.dtype.is_complex else array
+
+
+def _for_onnx(value: Any) -> Any:
+    array = np.asarray(value, object if isinstance(value, bytes) else None)
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1)
+    return np.vectorize(bytes.decode, [object])(array) if array.dtype == object else array
+
+
+def assume_scalars(scope: Scope) -> list[str]:
+    """Make each input of unknown rank a scalar if it can be one, and return the others."""
+    readers, unknown = scope.readers(), []
+    for tensor in scope.inputs:
+        if scope.shape(tensor).rank is not None:
+            continue
+        if all(node.op in _BROADCASTING for node in readers.get(tensor, [])):
+            scope.producer(tensor).attr["shape"].shape.CopyFrom(tf.TensorShape([]).as_proto())
+        else:
+            unknown.append(tensor)
+    return unknown
+
+
+def dropout_settings(scope: Scope) -> dict[str, float]:
+    """Find the inputs that set a dropout's rate, with the value of each that turns it off."""
+    found = {}
+    for node in scope.nodes.values():
+        # The mask is floor(keep + uniform) before TensorFlow 1.14, and uniform >= rate after.
+        if node.op == "Floor" and (given := scope.made_by(node.input[0], "Add", "AddV2")):
+            (setting, noise), off = given, 1.0
+        elif node.op == "GreaterEqual":
+            (noise, setting), off = operands(node), 0.0
+        else:
+            continue
+        while given := scope.made_by(noise, "Add", "AddV2", "Mul"):  # Its range is rescaled.
+            noise = given[0]
+        while given := scope.made_by(origin(scope, setting), "Sub"):  # One minus the other.
+            setting, off = given[1], 1 - off
+        if scope.producer(noise).op == "RandomUniform" and origin(scope, setting) in scope.inputs:
+            found[origin(scope, setting)] = off
+    return found

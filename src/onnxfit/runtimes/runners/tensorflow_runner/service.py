@@ -1,0 +1,98 @@
+"""The calls that the parent makes, in order: ``load``, ``select``, ``convert``, then ``run``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from . import keras_files, programs
+from .freeze import Freezer, Unconvertible
+from .lite import to_flatbuffer
+from .parts import Part, assume_scalars, dropout_settings
+from .programs import Ports, Program
+from .recurrent import fuse_recurrent_loops
+from .safety import is_unsafe
+from .scopes import definition, make_node
+from .tracing import trace
+
+# These keep their contents outside the graph, where the converter would lose them.
+_FOREIGN = re.compile(r".*HashTable.*|LookupTable.*|.*Queue.*|Iterator.*")
+
+
+class Service:
+    _program: Program
+    _part: Part
+
+    def __init__(self) -> None:
+        self._versions = {"tensorflow": tf.__version__}
+
+    def unsafe(self, operators: Sequence[str]) -> list[str]:
+        return [op for op in operators if is_unsafe(make_node(op, op))]
+
+    def load(self, kind: str, **source: Any) -> dict[str, Any]:
+        """Load a source, and return its signatures and the names of its nodes."""
+        if kind == "keras":
+            model, version = keras_files.load(**source)
+            self._versions.update(version)
+            self._program = programs.from_trace(**trace(model))
+        elif kind == "trace":
+            self._program = programs.from_trace(**source)
+        else:
+            read = programs.from_saved_model if kind == "saved" else programs.from_frozen_graph
+            self._program = read(Path(source["path"]), source["text"])
+        program = self._program
+        return {
+            "signatures": program.signatures,
+            "nodes": list(program.nodes),
+            "versions": self._versions,
+        }
+
+    def select(self, inputs: Ports, outputs: Ports, whole: bool) -> dict[str, list[str]]:
+        """Choose the part to convert, and return what stands in its way."""
+        part = self._part = Part(self._program, inputs, outputs, whole)
+        nodes = part.every_node()
+        operators = sorted({node.op for node in nodes} - part.functions.keys())
+        return {
+            "inputs": list(part.inputs),
+            "unfed": [node.name for node in part.nodes if node.op == "Placeholder"],
+            "unsafe": sorted({node.op for node in nodes if is_unsafe(node)}),
+            "unknown": [op for op in operators if definition(op) is None],
+            "foreign": [op for op in operators if _FOREIGN.fullmatch(op)],
+            "random": [op for op in operators if op.startswith(("Random", "Multinomial"))],
+        }
+
+    def convert(self, path: str, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+        """Write the part as TFLite, with its state after its own inputs and outputs."""
+        try:
+            return self._convert(Path(path), shapes)
+        except Unconvertible as error:
+            return {"refusal": str(error)}
+
+    def _convert(self, path: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+        scope = self._part.scope(shapes)
+        names = dict(zip(scope.inputs, self._part.inputs))
+        unranked = [tensor for tensor in names if scope.shape(tensor).rank is None]
+        freezer = Freezer(self._program.library, self._program.read)
+        freezer.freeze(scope)
+        if unknown := assume_scalars(scope):
+            return {"unranked": [names[tensor] for tensor in unknown]}
+        defaults = {
+            names[tensor]: np.array(value, tf.as_dtype(scope.dtype(tensor)).as_numpy_dtype)
+            for tensor, value in dropout_settings(scope).items()
+            if scope.shape(tensor).rank == 0
+        }
+        fuse_recurrent_loops(scope)
+        path.write_bytes(to_flatbuffer(scope))
+        return {
+            "state": list(freezer.state),
+            "scalars": [names[tensor] for tensor in unranked],
+            "defaults": defaults,
+        }
+
+    def run(self, steps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        return self._part.run(steps)

@@ -1,0 +1,70 @@
+"""TensorFlow 1's tensor arrays as tensor lists.
+
+An array is a handle, beside a number called its flow that orders the operators on it. A list
+travels along the same edges as that flow.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from .scopes import Scope, make_node, node_name, operands
+
+_LIST_OPERATORS = {
+    "TensorArrayWriteV3": "TensorListSetItem",
+    "TensorArrayScatterV3": "TensorListScatterIntoExistingList",
+    "TensorArrayReadV3": "TensorListGetItem",
+    "TensorArrayGatherV3": "TensorListGather",
+    "TensorArraySizeV3": "TensorListLength",
+}
+_CARRIERS = ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")
+
+
+def arrays_to_lists(scope: Scope) -> None:
+    arrays = [node for node in scope.nodes.values() if node.op == "TensorArrayV3"]
+    if not arrays:
+        return
+    moved = {}
+    for array in arrays:
+        name, shape = array.name, tf.TensorShape(array.attr["element_shape"].shape)
+        sizes = -1 if shape.rank is None else [-1 if size is None else size for size in shape]
+        given = [_constant_beside(scope, array.input[0], sizes), array.input[0]]
+        types = {"element_dtype": array.attr["dtype"], "shape_type": tf.int32}
+        moved[f"{name}:0"] = _constant_beside(scope, array.input[0], 0)
+        moved[f"{name}:1"] = scope.put(make_node("TensorListReserve", name, given, **types))
+    scope.rewire(lambda tensor: moved.get(tensor, tensor))
+    grows = any(array.attr["dynamic_size"].b for array in arrays)
+    lists = [f"{array.name}:0" for array in arrays]
+    for node in list(scope.nodes.values()):
+        if (op := _LIST_OPERATORS.get(node.op)) is None:
+            continue
+        _, *given, flow = operands(node)
+        settings = {key: node.attr[key] for key in ("T", "dtype") if key in node.attr}
+        settings = {"element_dtype": value for value in settings.values()}
+        if op == "TensorListScatterIntoExistingList":
+            given.reverse()
+        elif op == "TensorListSetItem":
+            settings["resize_if_index_out_of_bounds"] = grows
+        elif op != "TensorListLength":
+            given.append(_constant_beside(scope, given[0], -1))
+        result = scope.put(make_node(op, node.name, [flow, *given], **settings))
+        if "T" in node.attr:
+            lists.append(result)
+    _retype_carriers(scope, lists)
+
+
+def _constant_beside(scope: Scope, tensor: str, value: object) -> str:
+    """Add a constant in the same loop or branch as a tensor."""
+    constant = scope.add_constant(f"{node_name(tensor)}/list", np.array(value, np.int32))
+    scope.producer(constant).input.append(f"^{node_name(tensor)}")
+    return constant
+
+
+def _retype_carriers(scope: Scope, lists: list[str]) -> None:
+    readers = scope.readers()
+    while lists:
+        for node in readers.get(lists.pop(), []):
+            if node.op in _CARRIERS and node.attr["T"].type != tf.variant.as_datatype_enum:
+                node.attr["T"].type = tf.variant.as_datatype_enum
+                lists += [f"{node.name}:{index}" for index in range(1 + (node.op == "Switch"))]
