@@ -12,7 +12,7 @@ from onnxfit.importers.tflite import import_tflite, layers, registry, windows
 from onnxfit.importers.tflite.context import Context
 from onnxfit.options import Limits, Options
 from onnxfit.runtimes.ort import OnnxRuntime
-from tests.importers.tflite.flatbuffer import Net, integers, schema
+from tests.importers.tflite.flatbuffer import Net, integers, run_steps, schema
 from tests.importers.tflite.test_ports import two_branches, two_signatures
 from tests.support import normal
 
@@ -151,6 +151,20 @@ def test_random_outputs_are_not_compared(reference):
     x = net.input(normal(3), name="x")
     net.returns(net.op("ADD", [x, noise]), net.op("NEG", [x], None, net.tensor(name="y")))
     assert list(reference(net).run([{"x": normal(3)}]).steps[0]) == ["y"]
+
+
+def test_a_product_that_litert_gets_wrong_is_imported_by_its_meaning(reference):
+    net, weights, scales = Net(), integers(4, 6), np.linspace(0.01, 0.02, 6)
+    x = net.input(integers(2, 4), (0.01, 0), name="x")
+    operands = [x, net.const(weights, (scales, 0, 1))]
+    y = net.tensor(np.int8, (2, 6), (0.1, 0))
+    net.returns(net.op("BATCH_MATMUL", operands, schema.BatchMatMulOptionsT(), y))
+    assert not net.litert()[0][0].any(), "LiteRT is mended, so compare with it again"
+    ((actual,),) = run_steps(net.translate().model, [net.feed])
+    np.testing.assert_allclose(actual, net.feed[0] * 0.01 @ (weights * scales) / 0.1, atol=0.501)
+    source = reference(net)
+    assert source.run([{"x": net.feed[0]}]).steps == [{}]
+    assert "LiteRT gives all zeros" in source.notes[0]
 
 
 def test_a_source_that_no_kernel_set_runs(reference):

@@ -21,7 +21,7 @@ from onnxfit.runtimes.litert import LiteRt, Tensors
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.verify.compare import is_float, relative_error
 
-RANDOM = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
+_RANDOM = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
 
 MOST_STEPS, MOST_MEAN_STEPS = 2, 0.6
 """Kernels round differently, and one that truncates is half a step off on average. A wrong zero
@@ -31,7 +31,19 @@ ROUGH_TOLERANCE = 0.1
 """For operators inside which LiteRT rounds to 8 bits: dynamic-range, recurrent and loop ones."""
 
 _STEP_OF_16_BITS = 16  # LiteRT's 16-bit activations interpolate in tables of 513 entries.
+_FLOAT_STEP = 2.0**-23
 _GROUP_BYTES = 8 << 20
+
+
+def why_incomparable(model: Model, operator: Operator) -> str | None:
+    """Say why LiteRT's results are no reference for an operator, if they are not."""
+    for inner in called_operators(model, [operator]):
+        if inner.name in _RANDOM:
+            return f"no two runtimes draw the same numbers for {inner.name}"
+        scales = [t.quantization.scale for t in inner.inputs if t and t.quantization]
+        if inner.name == "BATCH_MATMUL" and len(scales) == 2 and scales[1].ndim:
+            return "LiteRT gives all zeros for a quantised BATCH_MATMUL with per-channel weights"
+    return None
 
 
 class LayerCheck:
@@ -39,14 +51,16 @@ class LayerCheck:
         self._model, self._part, self._litert, self._runtime = model, part, litert, runtime
         tensors = model.subgraphs[part.subgraph].tensors
         self._index = {tensor: index for index, tensor in enumerate(tensors)}
+        self._used = {*part.outputs.values(), *(t for op in part.operators for t in op.inputs)}
         self._makers: dict[Tensor, Operator] = {}  # Of weights that are computed from constants.
         self._layers: list[Operator] = []
         for operator in part.operators:
-            is_constant = all(t is None or not self._varies(t) for t in operator.inputs)
-            if is_constant and not _shares_state(operator) and operator.name not in RANDOM:
-                self._makers.update(dict.fromkeys(operator.outputs, operator))
-            elif operator.name not in RANDOM:
+            if why_incomparable(model, operator):
+                continue
+            if _shares_state(operator) or any(map(self._varies, filter(None, operator.inputs))):
                 self._layers.append(operator)
+            else:
+                self._makers.update(dict.fromkeys(operator.outputs, operator))
 
     def run(self, steps: Sequence[Tensors]) -> bool:
         """Raise unless each layer matches some kernel set. Say whether any values moved."""
@@ -80,7 +94,7 @@ class LayerCheck:
         """Say whether LiteRT shows a tensor's values, and the import does not keep them itself."""
         if tensor is None or tensor.is_variable or tensor.dtype is ir.DataType.UNDEFINED:
             return False
-        return self._varies(tensor)
+        return tensor in self._used and self._varies(tensor)  # A loop leaves the others unset.
 
     def _watched(self, layers: Sequence[Operator]) -> list[int]:
         tensors = (t for layer in layers for t in (*layer.inputs, *layer.outputs))
@@ -172,6 +186,8 @@ def _fault(got: Array, wanted: Array, tensor: Tensor, is_rough: bool) -> str | N
     if is_float(wanted):
         error = relative_error(got, wanted)
         is_near = error <= (ROUGH_TOLERANCE if is_rough else FLOAT_TOLERANCE)
+        # Far out on a sigmoid's tail, kernels are only accurate in absolute terms.
+        is_near = is_near or np.allclose(got, wanted, rtol=0, atol=_FLOAT_STEP)
         return None if is_near else f"is off by {error:.2%}"
     if not tensor.is_quantized or tensor.quantization is None:
         return f"differs in {np.count_nonzero(got != wanted)} of {got.size} values"

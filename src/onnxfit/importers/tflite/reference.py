@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfit.graph.tensors import Array
 from onnxfit.importers.source import Workspace
-from onnxfit.importers.tflite.layers import RANDOM, LayerCheck
+from onnxfit.importers.tflite.layers import LayerCheck, why_incomparable
 from onnxfit.importers.tflite.model import Model, Tensor
 from onnxfit.importers.tflite.part import Part, called_operators
 from onnxfit.importers.tflite.translation import Translation
@@ -44,8 +44,13 @@ class LiteRtReference:
             operators = [at for at, operator in enumerate(subgraph.operators) if operator in kept]
             inputs, outputs = list(self._inputs.values()), list(ports.values())
             litert.cut(workspace.scratch / "part.tflite", part.subgraph, inputs, outputs, operators)
-        random = _random_tensors(model, part)
-        self._tensors = {name: t for name, t in part.outputs.items() if t not in random}
+        reasons = _incomparable(model, part)
+        self._tensors = {name: t for name, t in part.outputs.items() if t not in reasons}
+        self.notes = [
+            f"The output {name} was not compared, because {reasons[tensor]}."
+            for name, tensor in part.outputs.items()
+            if tensor in reasons
+        ]
         self._outputs = {name: ports[name] for name in self._tensors}
         self._layers = LayerCheck(model, part, litert, workspace.runtime)
         self._proven: bool | None = None
@@ -139,11 +144,11 @@ def _centred(array: Array, tensor: Tensor) -> Array:
     return np.asarray(array - np.float32(tensor.quantization.zero_point.flat[0]), np.float32)
 
 
-def _random_tensors(model: Model, part: Part) -> set[Tensor | None]:
-    """No two runtimes draw the same numbers, so what depends on them cannot be compared."""
-    found: set[Tensor | None] = set()
+def _incomparable(model: Model, part: Part) -> dict[Tensor, str]:
+    """Return the tensors that depend on an operator for which LiteRT is no reference, and why."""
+    found: dict[Tensor, str] = {}
     for operator in part.operators:
-        is_random = any(op.name in RANDOM for op in called_operators(model, [operator]))
-        if is_random or not found.isdisjoint(operator.inputs):
-            found.update(operator.outputs)
+        inherited = next((found[tensor] for tensor in operator.inputs if tensor in found), None)
+        if reason := inherited or why_incomparable(model, operator):
+            found.update(dict.fromkeys(operator.outputs, reason))
     return found

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.importers.tflite.flatbuffer import REFERENCE, Net, check_op, schema
+from tests.importers.tflite.flatbuffer import REFERENCE, Net, check_op, integers, schema
 from tests.support import normal, op_counts
 
 small, side = st.integers(1, 3), st.integers(7, 12)
@@ -94,6 +94,14 @@ def test_batch_matmul(adj_x, adj_y):
     x, y = normal(2, 1, 3, 4), normal(3, 4, 5)
     operands = [np.swapaxes(a, -1, -2) if adj else a for a, adj in ((x, adj_x), (y, adj_y))]
     check_op("BATCH_MATMUL", operands, options=schema.BatchMatMulOptionsT(adj_x, adj_y))
+
+
+@pytest.mark.parametrize("result", [np.int8, np.int32])
+def test_quantized_batch_matmul(result):
+    net = Net()
+    x, y = net.input(integers(2, 3, 4), (0.01, 0)), net.const(integers(5, 4), (0.02, 0))
+    z = net.tensor(result, quant=(0.03, 0))
+    net.check(net.op("BATCH_MATMUL", [x, y], schema.BatchMatMulOptionsT(adjY=True), z), off_by=1)
 
 
 def test_weights_are_not_transposed_at_run_time():

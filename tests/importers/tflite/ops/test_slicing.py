@@ -26,6 +26,8 @@ def _operands(net, vectors, computed):
 @given(indexing, st.booleans())
 def test_strided_slice_is_numpys_indexing(index, computed):
     assume(X[tuple(index)].size)  # LiteRT cannot hand out an empty tensor.
+    # It also takes an ellipsis for at least one axis, unlike TensorFlow.
+    assume(... not in index or sum(each is not None for each in index) <= X.ndim)
 
     def mask(test):
         return sum(1 << position for position, each in enumerate(index) if test(each))

@@ -122,7 +122,7 @@ def fully_connected(
     return b.Reshape(y, b.vector(b.sizes(x, 0, -1), b.sizes(weights, 0, 1))) if is_batched else y
 
 
-@builtin("BATCH_MATMUL")
+@builtin("BATCH_MATMUL", stored=True)
 def batch_matmul(
     b: Context, x: Value, y: Value, *, adj_x: bool = False, adj_y: bool = False
 ) -> Value:
@@ -130,9 +130,11 @@ def batch_matmul(
         *batch, rows, columns = range(b.rank(value))
         return b.transpose(value, [*batch, columns, rows])
 
-    if b.output.dtype == INT32:  # The accumulators themselves, with the zero points taken off.
-        raise b.unsupported("with an int32 result")
-    return b.MatMul(adjoint(x) if adj_x else x, adjoint(y) if adj_y else y)
+    is_raw = b.output.dtype == INT32  # The sums of the stored integers, with no zero points.
+    if not is_raw:
+        x, y = b.real(x, b.input(0)), b.real(y, b.input(1))
+    x, y = adjoint(x) if adj_x else x, adjoint(y) if adj_y else y
+    return b.MatMulInteger(x, y) if is_raw else b.MatMul(x, y)
 
 
 def _convolve(
