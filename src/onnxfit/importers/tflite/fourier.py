@@ -37,20 +37,28 @@ def complex_product(b: Builder, z: ir.Value, w: ir.Value) -> ir.Value:
 
 def fft(b: Builder, z: ir.Value, axis: int, length: int | ir.Value | None = None) -> ir.Value:
     """Transform a complex tensor, cut or padded to a length, along an axis counted from 0."""
-    return b.DFT(z, np.int64(length) if isinstance(length, int) else length, axis=axis)
+    return _dft(b, z, axis, length)
 
 
 def rfft(b: Builder, x: ir.Value, axis: int, length: int | ir.Value) -> ir.Value:
     """Transform a real tensor's last axis, which is ``axis``, into ``length // 2 + 1`` bins."""
     samples = (dims(x) or [None])[-1]
     if not isinstance(length, int) or samples is None or not _suits_matrix(length):
-        size = np.int64(length) if isinstance(length, int) else length
-        return b.DFT(b.Unsqueeze(x, axes=[-1]), size, axis=axis, onesided=1)
+        return _dft(b, b.Unsqueeze(x, axes=[-1]), axis, length, onesided=1)
     if samples > length:
         x, samples = b.Slice(x, starts=[0], ends=[length], axes=[-1]), length
     bins = length // 2 + 1
     matrix = derived(lambda: _matrix(samples, length), ir.DataType.FLOAT, (samples, 2 * bins))
     return b.Reshape(b.MatMul(x, b.const(matrix)), [0] * axis + [bins, 2])
+
+
+def _dft(
+    b: Builder, x: ir.Value, axis: int, length: int | ir.Value | None, **settings: int
+) -> ir.Value:
+    z = b.DFT(x, np.int64(length) if isinstance(length, int) else length, axis=axis, **settings)
+    if z.shape is None and x.shape is not None:  # Inference gives up on a computed length.
+        z.shape = ir.Shape([*x.shape[:axis], None, *x.shape[axis + 1 : -1], 2])
+    return z
 
 
 def _part(b: Builder, z: ir.Value, index: int) -> ir.Value:

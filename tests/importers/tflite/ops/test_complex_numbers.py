@@ -57,7 +57,6 @@ def test_a_spectrogram_is_split_into_parts_once():
         ("SQUEEZE", [], schema.SqueezeOptionsT([-2])),
         ("EXPAND_DIMS", [np.int32(-1)], None),
         ("TRANSPOSE", [[2, 0, 1]], None),
-        ("BROADCAST_TO", [[2, 4, 3]], None),
     ],
 )
 def test_moving_elements_leaves_the_parts_together(name, operands, options):

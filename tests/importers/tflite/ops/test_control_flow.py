@@ -56,6 +56,7 @@ def test_a_branch_may_return_its_input_or_a_constant():
 @pytest.mark.parametrize("rounds", [0, 1, 4])
 def test_a_loop_captures_what_it_does_not_change(rounds):
     net, x, weights = Net(), normal(2, 3), normal(3, 3)
+    matmul = schema.BatchMatMulOptionsT()
     y, _ = repeat(
         net,
         net.input(rounds),
@@ -69,7 +70,14 @@ def test_a_loop_captures_what_it_does_not_change(rounds):
     assert model.graph.outputs[0].shape == (2, 3)
 
 
-matmul = schema.BatchMatMulOptionsT()
+def test_a_body_may_have_dynamic_range_weights():
+    def layer(body, h):
+        weights = body.const(integers(32, 32, low=-127), quant=(0.002, 0))
+        return [body.op("FULLY_CONNECTED", [h, weights, None], schema.FullyConnectedOptionsT())]
+
+    net, x = Net(), normal(1, 32)
+    # LiteRT also rounds the activations to 8 bits.
+    net.check(repeat(net, net.input(2), [net.input(x)], [x], layer), tolerance=4e-2)
 
 
 def test_a_carried_tensor_may_grow():

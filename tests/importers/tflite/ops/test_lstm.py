@@ -156,9 +156,12 @@ def test_dynamic_range_weights_stay_small(settings):
     clips,
 )
 def test_both_directions(forward, backward, time_major, merge, auxiliary, clip):
-    net, shapes = Net(), [(3, 2, 4)] * (2 if auxiliary else 1)
+    # With merged outputs and the batch first, LiteRT reads past the state of its first sequence.
+    shape = (1, 3, 4) if merge and not time_major else (3, 2, 4)
+    net, shapes = Net(), [shape] * (2 if auxiliary else 1)
     x, extra = [*(net.input(normal(*shape)) for shape in shapes), None][:2]
     backward.seed, backward.coupled = 100, forward.coupled
+    backward.units, backward.projection = forward.units, forward.projection  # As LiteRT insists.
     both = forward, backward
     operands = [x, *(operand for layer in both for operand in layer.operands(net, 4))]
     operands += [state for layer in both for state in layer.states(net, shapes[0][time_major])]
@@ -224,7 +227,8 @@ def test_integer_layers(name, scale, settings):
     kind = schema.LSTMOptionsT if name == "LSTM" else schema.UnidirectionalSequenceLSTMOptionsT
     y = net.tensor(np.int8, quant=(1 / 128, 5))
     net.op(name, operands, kind(TANH, 10.0, 0.5), y, intermediates=[*gates, hidden])
-    net.check(y, steps=[[integers(*shape, seed=step)] for step in range(3)], off_by=1)
+    model = net.check(y, steps=[[integers(*shape, seed=step)] for step in range(3)], off_by=1)
+    assert model.opset_imports[""] == 18
 
 
 def test_the_basic_kernel():

@@ -27,7 +27,9 @@ def test_unique_keeps_the_order_of_first_sight(count, dtype, seed):
 
 @given(shapes, st.sampled_from([bool, np.float32, np.int32]), seeds)
 def test_where(shape, dtype, seed):
-    check_op("WHERE", [with_ties(shape, dtype, seed)], outputs=np.int64)
+    x = with_ties(shape, dtype, seed)
+    x.flat[-1] = 1  # LiteRT's Python interface cannot return an empty tensor.
+    check_op("WHERE", [x], outputs=np.int64)
 
 
 @given(shapes, st.sampled_from([np.float32, np.float64, np.int32, np.int64]), seeds)

@@ -7,7 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.edit import remove_node
+from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims
 from onnxfit.importers.tflite.context import BOOL, INT64, Context, Value
 from onnxfit.importers.tflite.part import called_operators
@@ -82,7 +84,7 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
             break
         _discard(body)
         carried = kept
-    graph = body.close([again, *(results[position] for position in carried)])
+    graph = _close(body, [again, *(results[position] for position in carried)])
     firsts = [start[position] for position in carried]
     node = b.node("Loop", None, goes_on, *firsts, body=graph, outputs=len(carried))
     for (position, sizes), value in zip(carried.items(), node.outputs, strict=True):
@@ -98,12 +100,27 @@ complex_builtin("WHILE")(loop)
 def _if(
     b: Context, condition: Value, bodies: Sequence[Context], outputs: Sequence[Sequence[Value]]
 ) -> list[Value]:
-    one, two = (body.close(values) for body, values in zip(bodies, outputs, strict=True))
+    one, two = (_close(body, values) for body, values in zip(bodies, outputs, strict=True))
     node = b.node("If", condition, then_branch=one, else_branch=two, outputs=len(outputs[0]))
     return [
         _described(value, first.type, _common(dims(first), dims(second)))
         for value, first, second in zip(node.outputs, *outputs, strict=True)
     ]
+
+
+def _close(body: Context, results: Sequence[Value]) -> ir.Graph:
+    """Finish a body, with its quantised weights as its own.
+
+    ONNX Runtime fails to load a body that dequantises an outer graph's weights for a MatMul.
+    """
+    own: dict[Value, Value] = {}
+    for node in body.graph:
+        if node.op_type == "DequantizeLinear" and constant_tensor(node.inputs[0]) is not None:
+            for index, value in enumerate(node.inputs):
+                if value and (tensor := constant_tensor(value)) is not None:
+                    own[value] = own.get(value) or body.const(tensor, name=name_of(value))
+                    node.replace_input_with(index, own[value])
+    return body.close(results)
 
 
 def _changed_slots(b: Context, arguments: Sequence[Any]) -> list[Hashable]:

@@ -42,10 +42,10 @@ def transpose_convolution(
 ) -> Value:
     """MediaPipe's own kernel and XNNPACK size odd images differently, so the file decides."""
     padding, stride_x, stride_y = struct.unpack_from("<3i", custom_options)
-    strides, declared = [stride_y, stride_x], (b.output.dims or ())[1:3]
+    strides, is_as_stored = [stride_y, stride_x], b.dims(x)[1:] == list(b.input(0).shape[1:])
     x, weights = b.channels_first(x), b.transpose(weights, [3, 0, 1, 2])
-    sizes: list[int] | Value = [size for size in declared if size is not None]
-    if not declared or None in declared:
+    sizes: list[int] | Value = list(b.output.shape[1:3])
+    if not (is_as_stored and sizes):
         overhang = np.subtract(b.fixed_dims(weights, 2), strides) * (_PADDINGS[padding] == "VALID")
         sizes = b.Add(b.Mul(b.sizes(x, 2), strides), overhang.tolist())
     return b.channels_last(transposed_convolution(b, x, weights, bias, sizes, strides))
