@@ -1,5 +1,7 @@
 """Everything that onnxfit raises. A message names the cause and, where there is one, the cure."""
 
+from typing import Any
+
 
 class OnnxfitError(Exception):
     """A job that could not be done. Nothing was written."""
@@ -41,3 +43,8 @@ class VerificationError(OnnxfitError):
     """The result is out of tolerance, or there is too little evidence that it is not."""
 
     exit_status = 3
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+        """The ``Result`` with all that was measured, if it got that far."""

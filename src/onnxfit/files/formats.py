@@ -14,7 +14,7 @@ _NOT_MODELS = {
     b"version https://git-lfs": "a Git LFS pointer, not the model; run `git lfs pull`",
     b"<!doctype html": "a web page, not a model; download the file itself, not its page",
     b"<html": "a web page, not a model; download the file itself, not its page",
-    b"<?xml": "XML, such as OpenVINO IR or a server's error; onnxfit reads ONNX, TFLite and TensorFlow",
+    b"<?xml": "XML, such as OpenVINO IR or a server's error, and not a model that onnxfit reads",
     b"<": "a web page or XML, not a model",
     b"{": "JSON, not a model",
     b"\x80": f"a pickle, such as a PyTorch checkpoint; {_EXPORT_IT}",

@@ -34,7 +34,8 @@ def check_structure(proto: onnx.ModelProto) -> None:
         raise InputError("it names no opset, as happens when a file is cut short")
     _require_text(entry.domain for entry in proto.opset_import)
     _check_size(proto)
-    for top in (proto.graph, *proto.functions):
+    tops: list[Scope] = [proto.graph, *proto.functions]
+    for top in tops:
         _check_definitions(top, [])
     for port in proto.graph.input:
         declared = port.type.tensor_type

@@ -24,7 +24,7 @@ class _Operator(Protocol):
 
 
 class Builder:
-    """Appends named and typed nodes to a graph, or puts them before one of its nodes.
+    """Appends named and typed nodes to a graph, or puts them beside one of its nodes.
 
     ``b.ReduceMean(b.Mul(x, 2), axes=[1])`` works at every opset: a keyword becomes an input or an
     attribute as the schema says, and a Python number takes the type that its slot must have.
@@ -36,13 +36,15 @@ class Builder:
         graph: ir.Graph | None = None,
         *,
         before: ir.Node | None = None,
+        after: ir.Node | None = None,
         prefix: str = "",
+        infer: bool = True,
     ) -> None:
-        self.model, self.before = model, before
-        self.graph = (
-            owner(before) if before is not None else model.graph if graph is None else graph
-        )
-        self.prefix = prefix or (before.name or "" if before is not None else "")
+        """Without ``infer`` new values get no type, which is quicker for a graph that only runs."""
+        self.model, self.before, self.after, self.infer = model, before, after, infer
+        self.graph, self.prefix = model.graph if graph is None else graph, prefix
+        if (anchor := before or after) is not None:
+            self.graph, self.prefix = owner(anchor), prefix or anchor.name or ""
 
     @property
     def opset(self) -> int:
@@ -79,11 +81,15 @@ class Builder:
         results = [ir.Value(name=fresh_name(self.model, f"{name}:{i}")) for i in range(outputs)]
         values = self._values(schema, operands)
         node = ir.Node(domain, op_type, values, attributes, outputs=results, name=name)
-        if self.before is None:
-            self.graph.append(node)
-        else:
+        if self.before is not None:
             self.graph.insert_before(self.before, node)
-        infer_node(self.model, node)
+        elif self.after is not None:
+            self.graph.insert_after(self.after, node)
+            self.after = node
+        else:
+            self.graph.append(node)
+        if self.infer:
+            infer_node(self.model, node)
         return node
 
     def const(self, contents: Any, dtype: ir.DataType | None = None, name: str = "") -> ir.Value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
@@ -35,6 +37,33 @@ def replace_value(model: ir.Model, old: ir.Value, new: ir.Value) -> None:
     for index, output in enumerate(list(graph.outputs)):
         if output is old:
             graph.outputs[index] = new
+
+
+def following(model: ir.Model, value: ir.Value, *, infer: bool = True) -> Builder:
+    """Return a builder that puts nodes as soon as a value exists."""
+    if (producer := value.producer()) is not None:
+        return Builder(model, after=producer, infer=infer)
+    graph = owner(value)
+    return Builder(model, graph, before=next(iter(graph), None), prefix=name_of(value), infer=infer)
+
+
+def interpose(old: ir.Value, extend: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """Pass a value through new nodes, whose result takes its readers and, if it can, its name."""
+    readers = old.uses()
+    new = extend(old)
+    for user, index in readers:
+        user.replace_input_with(index, new)
+    if old.producer() is not None:
+        old.name, new.name = new.name, old.name
+        new.doc_string, old.doc_string = old.doc_string, None
+        new.metadata_props.update(old.metadata_props)
+    elif old.is_graph_output():
+        return new  # A port that is passed straight through has one name, so one value.
+    if old.is_graph_output():
+        outputs = owner(old).outputs
+        for index in [index for index, output in enumerate(outputs) if output is old]:
+            outputs[index] = new
+    return new
 
 
 def replace_node(model: ir.Model, node: ir.Node, *results: ir.Value | None) -> None:

@@ -22,16 +22,22 @@ _CONSTANT_TYPES = {
 
 def normalize(model: ir.Model) -> None:
     """Leave a model sorted, uniquely named and typed, with no functions and no Constant nodes."""
+    arrange(model)
+    infer_shapes(model)
+
+
+def arrange(model: ir.Model) -> bool:
+    """Do all of ``normalize`` but the types, and say whether the nodes had to be sorted."""
     if model.functions:
         from onnx_ir.passes.common import InlinePass
 
         InlinePass()(model)
-    sort_nodes(model.graph)
+    was_unsorted = sort_nodes(model.graph)
     make_names_unique(model)
     for node in all_nodes(model.graph):
         if node.op_type == "Constant" and not node.domain:
             _lift_constant(model, node)
-    infer_shapes(model)
+    return was_unsorted
 
 
 def sort_nodes(graph: ir.Graph) -> bool:

@@ -48,6 +48,16 @@ def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
         yield from defined_values(scope)
 
 
+def read_values(node: ir.Node) -> list[ir.Value]:
+    """Return a node's inputs, and the values from outside it that its bodies read."""
+    found = [value for value in node.inputs if value is not None]
+    for body in subgraphs(node):
+        inside = set(all_values(body))
+        reads = (value for inner in all_nodes(body) for value in inner.inputs)
+        found.extend(value for value in reads if value is not None and value not in inside)
+    return found
+
+
 def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
     """Return the inputs that a caller has to feed: those with no initializer as a default."""
     return [value for value in graph.inputs if value.const_value is None]

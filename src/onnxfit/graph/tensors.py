@@ -81,7 +81,9 @@ def recast(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0) -
     if isinstance(tensor, SparseTensor):
         values = RecastTensor(tensor.values, dtype, factor)
         return SparseTensor(values, tensor.indices, tensor.shape.numpy())
-    return RecastTensor(tensor, dtype, factor)
+    if isinstance(tensor, RecastTensor) and tensor.dtype == ir.DataType.FLOAT:
+        return recast(tensor.source, dtype, factor * tensor.factor)  # Widening lost nothing.
+    return tensor if (tensor.dtype, factor) == (dtype, 1) else RecastTensor(tensor, dtype, factor)
 
 
 def derived(

@@ -1,1 +1,52 @@
 """Read a source of any format into one ONNX graph."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import EncodeError
+
+from onnxfit.errors import InputError, UsageError
+from onnxfit.files.formats import detect_format
+from onnxfit.importers.onnx_file import import_onnx
+from onnxfit.importers.source import Source, Workspace
+
+_TENSORFLOW_PACKAGES = {"keras", "tf_keras", "tensorflow"}
+
+
+def read_source(source: object, workspace: Workspace) -> Source:
+    """Import a path, a ``ModelProto``, a Keras model or a ``tf.function``."""
+    if isinstance(source, onnx.ModelProto):
+        return import_onnx(_saved(source, workspace.scratch), workspace)
+    if isinstance(source, str | os.PathLike):
+        source = Path(source)
+        match detect_format(source):
+            case "onnx":
+                return import_onnx(source, workspace)
+            case "tflite":
+                from onnxfit.importers.tflite import import_tflite
+
+                return import_tflite(source, workspace)
+    elif not any(k.__module__.split(".")[0] in _TENSORFLOW_PACKAGES for k in type(source).__mro__):
+        raise UsageError(
+            "the source is a path, a ModelProto, a Keras model or a tf.function,"
+            f" not {type(source).__name__}"
+        )
+    from onnxfit.importers.tensorflow import import_tensorflow
+
+    return import_tensorflow(source, workspace)
+
+
+def _saved(proto: onnx.ModelProto, folder: Path) -> Path:
+    if any(map(onnx.external_data_helper.uses_external_data, proto.graph.initializer)):
+        raise InputError("the ModelProto lacks its external data; pass the model's path instead")
+    try:
+        content = proto.SerializeToString()
+    except (EncodeError, ValueError):
+        raise InputError("the ModelProto is past 2 GB; pass the model's path instead") from None
+    if not content:
+        raise InputError("the ModelProto is empty")
+    (path := folder / "model.onnx").write_bytes(content)
+    return path

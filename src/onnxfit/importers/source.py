@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfit.legalize.repair import Mend
 from onnxfit.options import Options
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.verify.reference import Reference
@@ -47,3 +48,11 @@ class Source:
     """The scale and zero point of each quantised port."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about the import, a sentence each."""
+    paths: Collection[Path] = ()
+    """The files that hold the source, where they are more than the one that was named."""
+    mends: Sequence[Mend] = ()
+    """What was broken in the file, and is not in ``model``."""
+    refusal: str | None = None
+    """Why ONNX Runtime does not load the file as it is."""
+    unrunnable: Collection[str] = ()
+    """The nodes that nothing here runs, which the reference leaves out."""

@@ -1,0 +1,103 @@
+"""The ``onnxfit`` command: a thin layer over the Python API."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxfit import api
+from onnxfit.arguments import MAPPINGS, build_parser
+from onnxfit.errors import OnnxfitError, UsageError, VerificationError
+from onnxfit.options import Options
+from onnxfit.report.result import SCHEMA_VERSION, Result
+from onnxfit.report.terminal import summarise_check, summarise_conversion
+from onnxfit.report.words import printable
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin at start-up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    try:
+        given = vars(build_parser().parse_args(arguments))
+        given |= {name: dict(given[name]) for name in MAPPINGS if given.get(name)}
+        if sys.stderr.isatty():
+            given["progress"] = _show_progress
+        verb = given.pop("verb")
+        return _targets(given) if verb == "targets" else _model(verb, given)
+    except OnnxfitError as error:
+        _complain(error, as_json="--json" in arguments)
+        return error.exit_status
+    except KeyboardInterrupt:
+        _complain(OnnxfitError("interrupted"), as_json=False)
+        return _INTERRUPTED
+
+
+def _model(verb: str, given: dict[str, Any]) -> int:
+    as_json = given.pop("json")
+    if verb == "convert":
+        result, summarise = api.convert(**given), summarise_conversion
+    else:
+        result, summarise = api.check(given.pop("source"), **given), summarise_check
+    _say(json.dumps(result.to_json(), indent=2) if as_json else summarise(result))
+    return 0 if result.ok else 1
+
+
+def _targets(given: dict[str, Any]) -> int:
+    from onnxfit.files.atomic import write_text
+    from onnxfit.targets import list_profiles, load_profile, render_profile
+
+    action, name, output = (given.pop(key) for key in ("action", "name", "output"))
+    if action is None:
+        _say("\n".join(f"{each.name:10}{each.description}" for each in list_profiles()))
+        return 0
+    if name is None:
+        raise UsageError(f"targets {action} needs a NAME; onnxfit targets lists them")
+    if action == "show":
+        profile = load_profile(name)
+    else:
+        from onnxfit.legalize.probe import probe
+
+        profile = probe(name, Options.from_keywords(given))
+    if output is None:
+        _say("\n".join(map(printable, render_profile(profile).splitlines())))
+    else:
+        write_text(Path(output), render_profile(profile))
+        _say(f"Wrote {printable(output)}")
+    return 0
+
+
+def _complain(error: OnnxfitError, *, as_json: bool) -> None:
+    _clear_progress()
+    print("onnxfit: " + "\n  ".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+    if as_json:
+        result = error.result if isinstance(error, VerificationError) else None
+        empty = {"schema_version": SCHEMA_VERSION, "ok": False, "evidence": "none", "files": []}
+        report = result.to_json() if isinstance(result, Result) else empty
+        _say(json.dumps({**report, "error": str(error)}, indent=2))
+
+
+def _say(text: str) -> None:
+    _clear_progress()
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _show_progress(stage: str) -> None:
+    width = shutil.get_terminal_size().columns - 1
+    line = f"{printable(stage)}..." if stage else ""
+    print(f"\r{line:{width}.{width}}\r", end="", file=sys.stderr, flush=True)
+
+
+def _clear_progress() -> None:
+    if sys.stderr.isatty():
+        _show_progress("")

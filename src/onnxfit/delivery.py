@@ -1,0 +1,135 @@
+"""Steps 7 and 8: write a plan's model as a draft, verify that file, and search if it is off."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxfit.files.destination import MARK
+from onnxfit.files.onnx_reader import read_onnx
+from onnxfit.files.onnx_writer import write_onnx
+from onnxfit.graph.floats import NARROW, narrow_compute_type
+from onnxfit.graph.ir_version import lowest_ir_version
+from onnxfit.graph.shapes import infer_shapes
+from onnxfit.options import Options
+from onnxfit.precision.apply import apply_plan
+from onnxfit.precision.observe import Observations
+from onnxfit.precision.plan import Plan, Planner
+from onnxfit.precision.search import MARGIN, search
+from onnxfit.report import words
+from onnxfit.report.records import output_records
+from onnxfit.report.result import Problem
+from onnxfit.runtimes.devices import Device
+from onnxfit.verify.examine import Examination, Examiner, Stored
+from onnxfit.verify.judge import Verdict
+from onnxfit.verify.trace import Tracer
+from onnxfit.version import __version__
+
+
+@dataclass
+class Delivery:
+    """Turns plans for one float32 model into files in a draft folder."""
+
+    baseline: ir.Model
+    ports: Mapping[str, ir.DataType]
+    path: Path
+    options: Options
+    device: Device | None
+    examiner: Examiner | None
+    """None under ``--no-verify``."""
+    files: list[Path] = field(default_factory=list)
+    """Those of the latest draft."""
+
+    def deliver(
+        self, plan: Plan, planner: Planner | None, seen: Observations
+    ) -> tuple[Plan, Examination | None, list[Problem]]:
+        """Return the plan that was written, how its file did, and why it must not be kept."""
+        found = self._write_and_examine(plan)
+        if found is None or self.examiner is None:
+            return plan, None, []
+        if planner is not None and planner.out_of_range and not (plan.narrow or plan.stored):
+            node, trouble = next(iter(planner.out_of_range.items()))
+            cause = f"nothing can be narrowed. First, {node.op_type} node {node.name!r}: {trouble}"
+            return plan, found, [Problem("", cause, "use --precision bf16, or --precision fp32")]
+        if (
+            planner is not None
+            and found.worst.excess > MARGIN
+            and not planner.profile.rounds_float32
+        ):
+            better = self._search(self.examiner, planner, plan, found)
+            if better is not None and better is not plan:
+                plan, found = better, self._write_and_examine(better) or found
+        return plan, found, [] if found.worst.excess <= 1 else [self._explain(found.worst, seen)]
+
+    def trace(self, found: Examination | None, seen: Observations) -> Mapping[str, float]:
+        """Return the error of every value, if there is a page to plot it on."""
+        if found is None or not self.options.report or not found.worst.findings:
+            return {}
+        verdict = found.verdicts[-1] if found.verdicts[-1].subject.is_device else found.verdicts[0]
+        return self._tracer(verdict, seen).errors(verdict.subject)
+
+    def _write_and_examine(self, plan: Plan) -> Examination | None:
+        self.options.progress("writing")
+        for file in self.files:
+            file.unlink()
+        model = apply_plan(self.baseline, plan, self.ports)
+        model.ir_version = lowest_ir_version(model)
+        model.metadata_props[MARK] = __version__
+        is_ir = self.device is not None and self.path.suffix.lower() == ".xml"
+        onnx_path = self.path.with_suffix(".onnx") if is_ir else self.path
+        self.files = onnx_files = write_onnx(model, onnx_path, self.options.external_data)
+        if self.device is not None and is_ir:
+            self.device.write_ir(onnx_path, self.path)
+            self.files = [self.path, self.path.with_suffix(".bin")]
+        if self.examiner is None:
+            return None
+        self.options.progress("verifying")
+        written = read_onnx(onnx_path).model
+        infer_shapes(written)
+        return self.examiner.examine(Stored(written, onnx_files, self.path))
+
+    def _search(
+        self, examiner: Examiner, planner: Planner, plan: Plan, found: Examination
+    ) -> Plan | None:
+        # Each round runs only the ways that were near the limit; the written file meets them all.
+        ways = [verdict.subject for verdict in found.verdicts if verdict.excess > MARGIN]
+
+        def evaluate(candidate: Plan) -> Verdict:
+            model = apply_plan(self.baseline, candidate, self.ports)
+            verdicts = [examiner.judge(way.running(model)) for way in ways]
+            return max(verdicts, key=lambda verdict: verdict.excess)
+
+        return search(planner, examiner.bench, plan, found.worst, evaluate, self.options.progress)
+
+    def _tracer(self, verdict: Verdict, seen: Observations) -> Tracer:
+        sample = verdict.worst[1].worst_sample
+        assert self.examiner is not None and sample is not None
+        return Tracer(self.examiner.bench, sample, {k: r.size for k, r in seen.ranges.items()})
+
+    def _explain(self, verdict: Verdict, seen: Observations) -> Problem:
+        name, finding = verdict.worst
+        record = next(record for record in output_records([verdict]) if record.name == name)
+        cause = f"{name!r} is out of tolerance: {words.output_line(record)}."
+        tracer = self._tracer(verdict, seen)
+        divergence = tracer.first_divergence(tracer.errors(verdict.subject), finding.tolerance)
+        if divergence is not None:
+            cause += f" The first value that diverges is {divergence}."
+        cures = []
+        if math.isfinite(finding.excess):
+            cures.append(
+                f"--tolerance {2 * finding.excess * finding.tolerance:.1g} accepts this error"
+            )
+        narrow = narrow_compute_type(verdict.subject.model)
+        if narrow and narrow_compute_type(self.baseline):
+            cures.append("--precision fp16 plans the model's types again")
+        elif narrow == ir.DataType.FLOAT16 and not math.isfinite(finding.excess):
+            cures.append("--precision bf16 has float32's range")
+        if any(dtype in NARROW for dtype in self.ports.values()):
+            cures.append("--io float32 keeps the ports wide")
+        if finding.worst_sample is not None and finding.worst_sample.generated:
+            cures.append("--data checks on real inputs instead of generated ones")
+        return Problem(name, cause, "; ".join(cures) or "--no-verify converts without checking")

@@ -1,0 +1,194 @@
+"""Finding everything that makes a model fail, or go wrong, on a target."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxfit import job
+from onnxfit.errors import RunnerError, UsageError
+from onnxfit.files.formats import detect_format
+from onnxfit.files.onnx_writer import WeightStore, write_onnx
+from onnxfit.graph.floats import NARROW, narrow_compute_type, widen
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import fed_inputs
+from onnxfit.importers import read_source
+from onnxfit.importers.source import Source, Workspace
+from onnxfit.legalize import misfits
+from onnxfit.legalize.ports import fix_shapes
+from onnxfit.options import Options, by_name, listing
+from onnxfit.precision.observe import Observations, observe
+from onnxfit.precision.overflow import find_overflows
+from onnxfit.precision.plan import Plan
+from onnxfit.report import records, words
+from onnxfit.report.command import command_line, describe_source
+from onnxfit.report.result import Problem, Result
+from onnxfit.targets import Profile, load_profile
+from onnxfit.verify.bench import Bench
+from onnxfit.verify.examine import CPU, Examination, Examiner, Stored
+from onnxfit.verify.trace import Tracer
+
+_REPLAN = "onnxfit convert --precision {} keeps this in float32, best from the float32 source"
+
+
+def check(given: object, against: object | None, workspace: Workspace) -> Result:
+    """Check a model. With no source to hold it against, its own float32 form is the reference."""
+    options, profile = workspace.options, load_profile(workspace.options.target)
+    if isinstance(given, str | os.PathLike) and detect_format(Path(given)) != "onnx":
+        raise UsageError(f"check takes an ONNX model; give {given} to convert, or to --against")
+    notes: list[str] = []
+    device = job.find_device(profile, workspace, notes)
+    options.progress("reading the model")
+    own = read_source(given, workspace)
+    model = own.model
+    fix_shapes(model, options.shape)
+    problems = [*_faults(own, profile, workspace), *_half_ports(model, options)]
+    problems += [
+        Problem(misfit.node, misfit.cause, misfit.fix) for misfit in misfits(model, profile)
+    ]
+    result = Result(
+        ok=True,
+        evidence="none",
+        source=describe_source(given),
+        target=profile.name,
+        precision=job.precision_name(narrow_compute_type(model) or ir.DataType.FLOAT),
+        command=command_line("check", given, options, against=against),
+        versions=job.versions(own, workspace, device),
+        opset=model.opset_imports.get(""),
+        source_bytes=job.stored_bytes(None, list(own.paths)),
+    )
+    if options.verify:
+        source = (
+            replace(own, model=model.clone())
+            if against is None
+            else read_source(against, workspace)
+        )
+        narrow_types = (
+            narrow_compute_type(model),
+            narrow_compute_type(source.model),
+            job.device_type(profile),
+        )
+        widen(source.model)
+        fix_shapes(source.model, options.shape)
+        if mismatch := _pair_ports(model, source.model):
+            problems.append(mismatch)
+        else:
+            with job.explaining_limits(model):
+                bench = job.open_bench(source, workspace, job.default_tolerance(*narrow_types))
+                bench = replace(bench, unrunnable={*bench.unrunnable, *own.unrunnable})
+                examiner = Examiner(bench, profile, device, workspace.scratch)
+                result = _run(result, own, given, examiner, workspace)
+        notes += source.notes
+    problems += result.problems
+    return replace(result, ok=not problems, problems=problems, notes=[*notes, *result.notes])
+
+
+def _faults(own: Source, profile: Profile, workspace: Workspace) -> Iterator[Problem]:
+    """Yield what is wrong with the file on any runtime."""
+    for mend in own.mends:
+        yield Problem(mend.node, mend.cause, f"onnxfit convert mends it ({mend.done})")
+    skeleton = WeightStore(workspace.scratch).skeleton(own.model)
+    try:
+        onnx.shape_inference.infer_shapes(skeleton.proto, check_type=True, strict_mode=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        for line in filter(None, str(error).splitlines()):
+            yield Problem("", line, "export the model again; no cast mends this")
+        return
+    runs_on_cpu = profile.provider == CPU or profile.name == "generic"
+    is_explained = own.mends or own.unrunnable or misfits(own.model, load_profile("cpu"))
+    if own.refusal and runs_on_cpu and not is_explained:
+        yield Problem("", own.refusal, "onnxfit convert --target cpu writes a copy that loads")
+
+
+def _half_ports(model: ir.Model, options: Options) -> Iterator[Problem]:
+    ports = {name_of(port): port for port in (*fed_inputs(model.graph), *model.graph.outputs)}
+    intended = by_name("--io", options.io, ports)
+    for name, port in ports.items():
+        if port.dtype is not None and port.dtype in NARROW and intended.get(name) != "narrow":
+            yield Problem(
+                name,
+                f"the port is {port.dtype.numpy().name}, so its caller needs a half type",
+                "onnxfit convert --io float32 wraps the model; check --io narrow accepts the port",
+            )
+
+
+def _pair_ports(model: ir.Model, source: ir.Model) -> Problem | None:
+    """Give a model's ports the source's names, by position if another tool renamed them."""
+    for ours, theirs in (
+        (fed_inputs(model.graph), fed_inputs(source.graph)),
+        (list(model.graph.outputs), list(source.graph.outputs)),
+    ):
+        names, wanted = list(map(name_of, ours)), list(map(name_of, theirs))
+        if len(names) != len(wanted):
+            cause = f"it has the ports {listing(names)}, and the source has {listing(wanted)}"
+            return Problem("", cause, "give --against the model that it was made from")
+        for port, name in zip(ours, wanted if set(names) != set(wanted) else (), strict=False):
+            port.name = name
+    return None
+
+
+def _run(
+    result: Result, own: Source, given: object, examiner: Examiner, workspace: Workspace
+) -> Result:
+    model, bench, options = own.model, examiner.bench, workspace.options
+    options.progress("measuring ranges")
+    as_float32 = model.clone()
+    widen(as_float32)
+    fix = _REPLAN.format(job.precision_name(narrow_compute_type(model) or ir.DataType.FLOAT16))
+    problems, seen, errors, found = [], Observations(), dict[str, float](), Examination()
+    try:
+        seen = observe(replace(bench, baseline=as_float32))
+        problems += [
+            Problem(*found, fix) for found in find_overflows(model, seen, examiner.profile)
+        ]
+        options.progress("running the model")
+        found = examiner.examine(_stored(own, given, workspace))
+    except RunnerError as error:
+        cure = f"onnxfit convert --target {examiner.profile.name} fits it to the runtime"
+        problems.append(Problem("", str(error), cure))
+    if found.verdicts and found.worst.findings and (found.worst.excess > 1 or options.report):
+        errors, divergences = _divergences(bench, found, seen, fix)
+        problems += divergences
+    return replace(
+        result,
+        evidence=found.evidence if found.verdicts else "none",
+        outputs=records.output_records(found.verdicts),
+        inputs=records.input_record(bench.samples, seen),
+        nodes=records.node_records(model, Plan(), seen, errors),
+        problems=problems,
+        notes=found.notes,
+    )
+
+
+def _stored(own: Source, given: object, workspace: Workspace) -> Stored:
+    """Return the file itself, or a copy if it had to be mended or edited to run."""
+    options = workspace.options
+    is_edited = own.mends or own.refusal or options.shape or options.inputs or options.outputs
+    if isinstance(given, str | os.PathLike) and not is_edited and len(own.paths) == 1:
+        files: Sequence[Path] = list(own.paths)
+    else:
+        files = write_onnx(own.model, workspace.scratch / "checked.onnx")
+    return Stored(own.model, files, files[0])
+
+
+def _divergences(
+    bench: Bench, found: Examination, seen: Observations, fix: str
+) -> tuple[dict[str, float], list[Problem]]:
+    verdict = found.worst
+    finding = verdict.worst[1]
+    assert finding.worst_sample is not None
+    tracer = Tracer(bench, finding.worst_sample, {k: r.size for k, r in seen.ranges.items()})
+    errors = tracer.errors(verdict.subject)
+    problems = [
+        Problem(record.name, f"the output is wrong: {words.output_line(record)}", fix)
+        for record in records.output_records([verdict])
+        if not record.ok
+    ]
+    if problems and (first := tracer.first_divergence(errors, finding.tolerance)):
+        problems.append(Problem(first.node, f"the first value that diverges is {first}", fix))
+    return errors, problems

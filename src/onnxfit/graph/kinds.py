@@ -1,0 +1,42 @@
+"""Operators grouped by what they do to numbers."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
+"""Linear in each of their first two inputs."""
+
+MULTIPLIERS = PRODUCTS | {
+    *("LSTM", "GRU", "RNN", "Einsum", "DeformConv", "Attention"),
+    *("FusedMatMul", "FusedGemm", "FusedConv", "MatMulNBits"),
+    *("MultiHeadAttention", "GroupQueryAttention"),
+}
+"""Where a model's multiplying is done, and where 16 bits pay."""
+
+VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+"""The same elements in the same order."""
+
+REARRANGERS = VIEWS | {"Transpose", "DepthToSpace", "SpaceToDepth"}
+"""The same elements in any order."""
+
+MOVERS = REARRANGERS | {
+    *("Concat", "Split", "Slice", "Gather", "GatherElements", "GatherND"),
+    *("Expand", "Tile", "Where", "Compress", "ReverseSequence"),
+}
+"""They copy elements and compute none."""
+
+MEASURERS = frozenset({"Shape", "Size"})
+"""They read no element."""
+
+RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+    | {"Bernoulli", "Multinomial"}
+)
+
+ROUNDERS = frozenset({"Floor", "Ceil", "Round"})
+
+
+def is_random(node: ir.Node) -> bool:
+    """Say whether a node may draw random numbers, as Dropout does when given a training mode."""
+    return node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.inputs) > 2)

@@ -1,0 +1,114 @@
+"""An ONNX source on ONNX Runtime, or the nearest thing to it that will load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxfit.errors import RunnerError, VerificationError
+from onnxfit.files.skeleton import Skeleton
+from onnxfit.graph.floats import widen
+from onnxfit.graph.ir_version import lowest_ir_version
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_nodes
+from onnxfit.legalize import misfits
+from onnxfit.options import listing
+from onnxfit.runtimes.ort import OnnxRuntime, OrtSession
+from onnxfit.runtimes.session import Feed
+from onnxfit.targets import load_profile
+from onnxfit.verify.cases import as_type
+from onnxfit.verify.compare import measure
+from onnxfit.verify.reference import Expected
+from onnxfit.verify.stand_ins import compute_recasts, cut_before, has_randomness, seed_randomness
+
+_TITLE = "the source"
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear")
+
+
+class OnnxReference:
+    """Loads the source at once, as the pipeline goes on to edit its graph."""
+
+    def __init__(self, runtime: OnnxRuntime, model: ir.Model, stored: Skeleton | None) -> None:
+        """``model`` is the mended graph, and ``stored`` the file as it is, unless it was cut."""
+        self._runtime, self._is_random = runtime, has_randomness(model)
+        self._is_quantized = any(node.op_type in _QUANTIZERS for node in all_nodes(model.graph))
+        self._types = {name_of(port): port.dtype for port in model.graph.inputs}
+        self._sessions: list[OrtSession] = []
+        self.notes: list[str] = []
+        self.unrunnable: frozenset[str] = frozenset()
+        self.refusal: str | None = None
+        if stored is not None:
+            try:
+                self._load(stored)
+            except RunnerError as error:
+                self.refusal = str(error)
+        if stored is None or self.refusal or self._is_random:
+            self._load_stand_in(model.clone())
+
+    def run(self, steps: Sequence[Feed]) -> Expected:
+        if not self._sessions:
+            return Expected([{} for _ in steps])
+        plain, *fused = ([self._run(session, feed) for feed in steps] for session in self._sessions)
+        tolerance: dict[str, float] = {}
+        for other in fused:
+            for ours, theirs in zip(plain, other, strict=True):
+                for name, value in ours.items():
+                    if 0 < (spread := measure(theirs[name], value).error) < 0.25:
+                        tolerance[name] = max(tolerance.get(name, 0.0), 2 * spread)
+        return Expected(plain, tolerance, fused)
+
+    def versions(self) -> Mapping[str, str]:
+        return {"onnxruntime": self._runtime.version()}
+
+    def release(self) -> None:
+        """Free the sessions, and with them the source's pages."""
+        for session in self._sessions:
+            session.close()
+
+    def _run(self, session: OrtSession, feed: Feed) -> Feed:
+        if self._is_random:
+            session.close()  # Only a fresh session starts its generators from their seeds.
+        return session.run(
+            {name: as_type(value, self._types[name]) for name, value in feed.items()}
+        )
+
+    def _load(self, model: ir.Model | Skeleton) -> None:
+        self.release()
+        # Integer kernels round otherwise than the same graph node by node, and both are right.
+        ways = (False, True) if self._is_quantized else (False,)
+        self._sessions = [self._runtime.load(model, optimise=way, title=_TITLE) for way in ways]
+
+    def _load_stand_in(self, model: ir.Model) -> None:
+        seed_randomness(model)
+        widen(model)
+        model.ir_version = lowest_ir_version(model)
+        self._types = {name_of(port): port.dtype for port in model.graph.inputs}
+        compute_recasts(model, model.graph)
+        try:
+            self._load(model)
+        except RunnerError as error:
+            self._load_runnable_part(model, error)
+        else:
+            if self.refusal:
+                self.notes.append(
+                    "The source does not load on ONNX Runtime, so the reference is a mended"
+                    " float32 copy of it."
+                )
+
+    def _load_runnable_part(self, model: ir.Model, refusal: RunnerError) -> None:
+        self.unrunnable = frozenset(misfit.node for misfit in misfits(model, load_profile("cpu")))
+        lacking = {node.op_type for node in all_nodes(model.graph) if node.name in self.unrunnable}
+        cut_before(model, self.unrunnable)
+        self._sessions = []
+        try:
+            if model.graph.outputs:
+                self._load(model)
+        except RunnerError:
+            raise VerificationError(
+                f"{refusal}\nWith no reference the result cannot be checked;"
+                " --no-verify converts without checking."
+            ) from None
+        self.notes.append(
+            f"Nothing here runs {listing(sorted(lacking))}; what follows is unchecked."
+        )

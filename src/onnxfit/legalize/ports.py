@@ -1,0 +1,239 @@
+"""A model's inputs and outputs, as ``--shape``, ``--io`` and ``--layout`` ask for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.errors import UsageError
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.edit import following, interpose
+from onnxfit.graph.floats import FLOAT, FLOATS, tensor_type
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_values, fed_inputs
+from onnxfit.graph.shapes import dims, infer_shapes
+from onnxfit.graph.tensors import Array
+from onnxfit.options import Options, Shapes, by_name, matching
+from onnxfit.runtimes.session import Feed
+from onnxfit.verify.reference import Expected, Reference
+
+_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
+_MOST_IMAGE_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class PortChange:
+    """How a port of the result differs from the source's."""
+
+    transposed: bool = False
+    quantization: tuple[float, int, ir.DataType] | None = None
+
+    def to_source(self, array: Array) -> Array:
+        if self.quantization:
+            scale, zero_point, dtype = self.quantization
+            steps = np.rint(array.astype(np.float32) / np.float32(scale)) + zero_point
+            array = np.clip(steps, dtype.min, dtype.max).astype(dtype.numpy())
+        return np.ascontiguousarray(array.transpose(_TO_NHWC)) if self.transposed else array
+
+    def from_source(self, array: Array) -> Array:
+        if self.quantization:
+            scale, zero_point, _ = self.quantization
+            array = (array.astype(np.float32) - zero_point) * np.float32(scale)
+        return np.ascontiguousarray(array.transpose(_TO_NCHW)) if self.transposed else array
+
+
+@dataclass(frozen=True)
+class ChangedReference:
+    """The source, seen through the result's ports."""
+
+    inner: Reference
+    changes: Mapping[str, PortChange]
+
+    def run(self, steps: Sequence[Feed]) -> Expected:
+        same = PortChange()
+        feeds = [{k: self.changes.get(k, same).to_source(v) for k, v in f.items()} for f in steps]
+
+        def seen(outputs: Sequence[Feed]) -> list[Feed]:
+            return [
+                {k: self.changes.get(k, same).from_source(v) for k, v in f.items()} for f in outputs
+            ]
+
+        expected = self.inner.run(feeds)
+        alternatives = [seen(other) for other in expected.alternatives]
+        return replace(expected, steps=seen(expected.steps), alternatives=alternatives)
+
+    def versions(self) -> Mapping[str, str]:
+        return self.inner.versions()
+
+
+def fix_shapes(model: ir.Model, shapes: Shapes) -> None:
+    """Give inputs, or named dimensions, a fixed size."""
+    if not shapes:
+        return
+    inputs = {name_of(port): port for port in fed_inputs(model.graph)}
+    named = {
+        str(size): None for port in inputs.values() for size in port.shape or () if _is_named(size)
+    }
+    sizes: dict[str, int] = {}
+    for glob, wanted in shapes.items():
+        for name in matching("--shape", glob, {**inputs, **named}):
+            numbers = [wanted] if isinstance(wanted, int) else list(wanted)
+            if not all(isinstance(n, int | np.integer) and 0 <= n < 2**62 for n in numbers):
+                raise UsageError(f"--shape {name} takes whole numbers from 0, not {wanted}")
+            if name in named and len(numbers) == 1:
+                sizes[name] = int(numbers[0])
+            elif name in inputs:
+                _fix_input(inputs[name], [int(number) for number in numbers], sizes)
+            else:
+                raise UsageError(f"--shape {name} is a dimension, and takes one number")
+    for value in all_values(model.graph):
+        if value.shape is not None and any(_is_named(size) for size in value.shape):
+            value.shape = ir.Shape([sizes.get(str(size), size) for size in value.shape])
+    infer_shapes(model)
+
+
+def _is_named(size: int | ir.SymbolicDim) -> bool:
+    return (
+        isinstance(size, ir.SymbolicDim)
+        and str(size.value or "?").isprintable()
+        and size.value not in (None, "", "?")
+    )
+
+
+def _fix_input(port: ir.Value, numbers: list[int], sizes: dict[str, int]) -> None:
+    declared = dims(port)
+    if declared is not None and port.shape is not None:
+        fits = len(declared) == len(numbers) and all(
+            size in (None, number) for size, number in zip(declared, numbers, strict=True)
+        )
+        if not fits:
+            raise UsageError(
+                f"--shape gives {port.name} the shape {numbers}, and it is {port.shape}"
+            )
+        for size, number in zip(port.shape, numbers, strict=True):
+            if _is_named(size):
+                sizes.setdefault(str(size), number)
+    port.shape = ir.Shape(numbers)
+
+
+def weights_out_of_ports(model: ir.Model) -> bool:
+    """Some exporters list every weight as an input. Make those constants, and say if there were."""
+    graph = model.graph
+    weights = list(graph.initializers.values())
+    listed = [value for value in graph.inputs if value.const_value is not None]
+    matrices = [value for value in weights if len(value.shape or ()) > 1]
+    is_habit = model.ir_version < 4 or (matrices and all(v.is_graph_input() for v in matrices))
+    if not listed or not is_habit:
+        return False
+    ports = fed_inputs(graph)
+    graph.inputs.clear()
+    graph.inputs.extend(ports)
+    return True
+
+
+def change_ports(
+    model: ir.Model,
+    options: Options,
+    quantization: Mapping[str, tuple[float, int]],
+    state: Mapping[str, str],
+) -> dict[str, PortChange]:
+    """Give quantised ports floats and image ports NCHW, where the options ask for it."""
+    graph, changes = model.graph, {}
+    wanted = by_name("--io", options.io, _port_names(graph))
+    for port in [*fed_inputs(graph), *graph.outputs]:
+        name, dtype = name_of(port), tensor_type(port)
+        is_state = name in state or name in state.values()
+        if dtype is None or is_state or (port.is_graph_input() and port.is_graph_output()):
+            continue
+        as_float = name in quantization and wanted.get(name, "source") != "source"
+        change = PortChange(
+            options.layout == "nchw" and _is_nhwc_image(port),
+            (*quantization[name], dtype) if as_float else None,
+        )
+        if change != PortChange():
+            changes[name] = change
+            (_change_input if port.is_graph_input() else _change_output)(model, port, change)
+    return changes
+
+
+def port_types(
+    model: ir.Model, options: Options, narrow: ir.DataType | None
+) -> dict[str, ir.DataType]:
+    """Return the float type that each float port is to have."""
+    graph = model.graph
+    wanted = by_name("--io", options.io, _port_names(graph))
+    types = {}
+    for port in (*graph.inputs, *graph.outputs):
+        choice = wanted.get(name := name_of(port), "source")
+        if choice == "narrow" and narrow is None:
+            raise UsageError("--io narrow needs a 16-bit model; add --precision fp16 or bf16")
+        if (dtype := tensor_type(port)) is None or dtype not in FLOATS:
+            continue
+        if choice == "float32" or (choice == "source" and options.precision == "fp32"):
+            dtype = FLOAT
+        types[name] = narrow if choice == "narrow" and narrow else dtype
+    return types
+
+
+def _port_names(graph: ir.Graph) -> list[str]:
+    return [name_of(port) for port in (*graph.inputs, *graph.outputs)]
+
+
+def _is_nhwc_image(port: ir.Value) -> bool:
+    """Say whether a 4-D port has its channels last, by the layers that it is joined to."""
+    sizes = dims(port)
+    if sizes is None or len(sizes) != 4:
+        return False
+    is_input = port.is_graph_input()
+    front, seen = [port], set[ir.Node]()
+    while front:
+        value = front.pop(0)
+        for node in value.consumers() if is_input else filter(None, [value.producer()]):
+            if node.op_type == "Transpose":
+                return tuple(node.attributes.get_ints("perm", ())) == (
+                    _TO_NCHW if is_input else _TO_NHWC
+                )
+            if node.op_type in ("Conv", "ConvTranspose") or node.op_type.endswith("Pool"):
+                return False
+            if node not in seen and node.op_type != "Reshape":
+                seen.add(node)
+                front += [
+                    v
+                    for v in (node.outputs if is_input else node.inputs)
+                    if v and len(dims(v) or ()) == 4
+                ]
+    return (sizes[3] or 5) <= _MOST_IMAGE_CHANNELS < (sizes[1] or 5)
+
+
+def _change_input(model: ir.Model, port: ir.Value, change: PortChange) -> None:
+    b = following(model, port)
+    if change.transposed and port.shape is not None:
+        port.shape = ir.Shape([port.shape[axis] for axis in _TO_NCHW])
+    if change.quantization:
+        port.type = ir.TensorType(FLOAT)
+
+    def extend(value: ir.Value) -> ir.Value:
+        if change.transposed:
+            value = b.Transpose(value, perm=_TO_NHWC)
+        return b.QuantizeLinear(value, *_parameters(change)) if change.quantization else value
+
+    interpose(port, extend)
+
+
+def _change_output(model: ir.Model, port: ir.Value, change: PortChange) -> None:
+    b = Builder(model, prefix=name_of(port))
+    result = b.DequantizeLinear(port, *_parameters(change)) if change.quantization else port
+    if change.transposed:
+        result = b.Transpose(result, perm=_TO_NCHW)
+    port.name, result.name = result.name, port.name
+    outputs = model.graph.outputs
+    outputs[list(outputs).index(port)] = result
+
+
+def _parameters(change: PortChange) -> tuple[Array, Array]:
+    assert change.quantization is not None
+    scale, zero_point, dtype = change.quantization
+    return np.array(scale, np.float32), np.array(zero_point, dtype.numpy())

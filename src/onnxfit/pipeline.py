@@ -1,0 +1,146 @@
+"""A conversion, from top to bottom. Data flows down the steps once; only the search loops."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxfit import job
+from onnxfit.delivery import Delivery
+from onnxfit.errors import UsageError
+from onnxfit.files.atomic import draft_folder, publish
+from onnxfit.files.destination import choose_output
+from onnxfit.graph.floats import NARROW, narrow_compute_type
+from onnxfit.importers import read_source
+from onnxfit.importers.source import Workspace
+from onnxfit.options import EVIDENCE_ORDER, Options, PathLike
+from onnxfit.precision.observe import Observations, observe
+from onnxfit.precision.plan import Plan, Planner
+from onnxfit.precision.survey import scan_weights, survey
+from onnxfit.prepare import choose_type, prepare
+from onnxfit.report import records
+from onnxfit.report.command import command_line, describe_source
+from onnxfit.report.result import Problem, Result
+from onnxfit.targets import Profile, load_profile
+from onnxfit.verify.bench import Bench
+from onnxfit.verify.examine import Examination, Examiner
+from onnxfit.verify.samples import probe_samples
+
+
+def convert(given: object, output: PathLike | None, workspace: Workspace) -> Result:
+    """Convert a source. A result that is not ``ok`` has problems, and wrote nothing."""
+    options, profile = workspace.options, load_profile(workspace.options.target)
+    source_path = Path(given) if isinstance(given, str | os.PathLike) else None
+    path = choose_output(source_path, output, _label(options, profile))
+    writes_ir = path is not None and path.suffix.lower() == ".xml"
+    if writes_ir and profile.runner not in ("openvino", "myriad"):
+        raise UsageError("a .xml output is OpenVINO IR; add --target openvino or --target myriad")
+    notes: list[str] = []
+    device = job.find_device(profile, workspace, notes, needed=writes_ir)
+
+    # 1. Read the source into one graph, and mend it. Weights stay in their file.
+    options.progress("reading the source")
+    source = read_source(given, workspace)
+    model, source_type = source.model, narrow_compute_type(source.model)
+
+    # 2 to 4. Move to the working opset, simplify, and legalise for the target.
+    dtype = choose_type(model, options, profile)
+    ports = prepare(source, options, profile, dtype)
+    narrow = dtype if dtype in NARROW else None
+
+    destination = path or workspace.scratch / "result" / "model.onnx"
+    with job.explaining_limits(model), draft_folder(destination) as folder:
+        # 5. Observe the source's answers, and the range of every value.
+        bench, seen = None, Observations()
+        if options.verify:
+            bench = job.open_bench(source, workspace, job.default_tolerance(source_type, narrow))
+            if narrow or options.report:
+                options.progress("measuring ranges")
+                seen = observe(bench, probe_samples(model, bench.samples, options, bench.state))
+
+        # 6. Plan a type for each node.
+        planner = _planner(model, narrow, profile, ports, seen, options)
+        plan = planner.plan() if planner else Plan()
+
+        # 7 and 8. Write a draft and verify that file, searching for a wider plan if it is off.
+        examiner = Examiner(bench, profile, device, workspace.scratch) if bench else None
+        delivery = Delivery(model, ports, folder / destination.name, options, device, examiner)
+        plan, found, problems = delivery.deliver(plan, planner, seen)
+        problems = problems or _too_little_evidence(found, options)
+
+        files = [] if problems else delivery.files
+        result = Result(
+            ok=not problems,
+            evidence=found.evidence if found else "none",
+            source=describe_source(given),
+            target=profile.name,
+            precision=job.precision_name(dtype),
+            command=command_line("convert", given, options, output=output),
+            versions=job.versions(source, workspace, device),
+            opset=model.opset_imports.get(""),
+            source_bytes=job.stored_bytes(source_path, list(source.paths)),
+            result_bytes=sum(file.stat().st_size for file in files) or None,
+            narrow_share=plan.narrow_share,
+            nodes=records.node_records(model, plan, seen, delivery.trace(found, seen)),
+            problems=problems,
+            notes=[*source.notes, *notes, *(found.notes if found else [])],
+        )
+        result = _with_evidence(result, bench, found, seen)
+        if not files:
+            return result
+        if path is None:
+            return replace(result, model=onnx.load(files[0]))
+        protected = [*source.paths, *filter(None, [source_path])]
+        return replace(result, files=publish(files, path.parent, protected))
+
+
+def _label(options: Options, profile: Profile) -> str | None:
+    if options.precision not in (None, "keep"):
+        return options.precision
+    if profile.rounds_float32:
+        return "fp16"
+    return None if profile.name == "generic" else Path(options.target).stem
+
+
+def _planner(
+    model: ir.Model,
+    narrow: ir.DataType | None,
+    profile: Profile,
+    ports: dict[str, ir.DataType],
+    seen: Observations,
+    options: Options,
+) -> Planner | None:
+    if narrow is None:
+        if options.keep_fp32:
+            raise UsageError("--keep-fp32 goes with --precision fp16 or bf16")
+        return None
+    options.progress("planning")
+    return Planner(
+        survey(model, scan_weights(model), seen), narrow, profile, ports, options.keep_fp32
+    )
+
+
+def _too_little_evidence(found: Examination | None, options: Options) -> list[Problem]:
+    required = options.require or "partial"
+    if found is None or EVIDENCE_ORDER.index(found.evidence) >= EVIDENCE_ORDER.index(required):
+        return []
+    cause = f"the evidence is '{found.evidence}', and --require asks for '{required}'"
+    if found.evidence == "partial":
+        return [Problem("", f"{cause}. {' '.join(found.notes)}", "give samples with --data")]
+    return [Problem("", cause, "name a --target whose runtime is installed, or lower --require")]
+
+
+def _with_evidence(
+    result: Result, bench: Bench | None, found: Examination | None, seen: Observations
+) -> Result:
+    if bench is None or found is None:
+        return result
+    outputs, inputs = (
+        records.output_records(found.verdicts),
+        records.input_record(bench.samples, seen),
+    )
+    return replace(result, outputs=outputs, inputs=inputs)

@@ -1,0 +1,149 @@
+"""Making the model that a plan describes. This is the one place that inserts float casts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.edit import remove_unused, replace_node
+from onnxfit.graph.floats import FLOAT, FLOATS, set_element_type, tensor_type
+from onnxfit.graph.names import fresh_name, name_of
+from onnxfit.graph.schemas import schema_of
+from onnxfit.graph.scopes import all_nodes, all_values, owner, subgraphs
+from onnxfit.graph.tensors import derived, recast
+from onnxfit.precision.plan import Plan
+from onnxfit.precision.ranges import bounds_of
+from onnxfit.precision.rescale import apply_rescale
+from onnxfit.precision.slots import Slots, output_type_attribute, takes_any_float
+
+_WIDE = Slots(frozenset(), frozenset())
+
+
+def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType]) -> ir.Model:
+    """Return a clone that shares the weights. Values keep their names, whatever their new types."""
+    graph = baseline.graph
+    if not (plan.narrow or plan.stored) and all(
+        ports.get(name_of(port), port.dtype) == port.dtype
+        for port in (*graph.inputs, *graph.outputs)
+    ):
+        return baseline
+    model = baseline.clone()
+    stored = [value for value in all_values(model.graph) if value.name in plan.stored]
+    for node in all_nodes(model.graph) if plan.rescaled else ():
+        if rescale := plan.rescaled.get(name_of(node)):
+            stored += apply_rescale(model, node, rescale)
+    caster = _Caster(model, plan)
+    for value in stored:
+        if value.name in plan.clamped:
+            _clamp(value, bounds_of(plan.dtype).largest)
+        caster.retype(value, plan.dtype)
+    for port in model.graph.inputs:
+        if port.name in ports:
+            caster.retype(port, ports[name_of(port)])
+    caster.visit(model.graph, [ports.get(name_of(port)) for port in model.graph.outputs])
+    for node in all_nodes(model.graph):
+        is_idle = node.op_type == "Cast" and tensor_type(node.inputs[0]) == node.outputs[0].dtype
+        if is_idle and not node.domain:
+            replace_node(model, node, node.inputs[0])
+    remove_unused(model)
+    return model
+
+
+def _clamp(value: ir.Value, largest: float) -> None:
+    tensor = value.const_value
+    assert tensor is not None
+    value.const_value = derived(
+        lambda: np.clip(tensor.numpy(), -largest, largest), FLOAT, tensor.shape.numpy()
+    )
+
+
+class _Caster:
+    """Retypes what narrow nodes make, and gives each reader the type that it needs."""
+
+    def __init__(self, model: ir.Model, plan: Plan) -> None:
+        self._model, self._plan = model, plan
+        self._former: dict[ir.Value, ir.DataType | None] = {}
+        self._copies: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+        self._reached: dict[ir.Graph, ir.Node | None] = {}
+        """In each enclosing graph the node being visited, or None at its end."""
+
+    def retype(self, value: ir.Value, dtype: ir.DataType) -> None:
+        self._former.setdefault(value, value.dtype)
+        set_element_type(value, dtype)
+
+    def visit(self, graph: ir.Graph, results: Sequence[ir.DataType | None]) -> None:
+        """``results`` has the type of each output, or None to leave it as it was."""
+        dtype = self._plan.dtype
+        for node in list(graph):
+            self._reached[graph] = node
+            slots = self._plan.narrow.get(name_of(node), _WIDE)
+            for index, value in enumerate(() if takes_any_float(node) else node.inputs):
+                if value is not None and (index in slots.inputs or value in self._former):
+                    wanted = dtype if index in slots.inputs else self._former[value]
+                    node.replace_input_with(index, self._as(value, wanted))
+            for body in subgraphs(node):
+                self.visit(
+                    body, [dtype if i in slots.outputs else None for i in range(len(body.outputs))]
+                )
+            for index in slots.outputs:
+                self.retype(node.outputs[index], dtype)
+            if slots.outputs:
+                self._set_type_attribute(node, slots)
+        self._reached[graph] = None
+        for index, wanted in enumerate(results):
+            self._finish(graph, index, wanted)
+
+    def _finish(self, graph: ir.Graph, index: int, wanted: ir.DataType | None) -> None:
+        value = graph.outputs[index]
+        if (wanted := wanted or self._former.get(value)) is None:
+            return
+        result = graph.outputs[index] = self._as(value, wanted, by_node=True)
+        if result is not value and not value.is_graph_input() and not result.meta.get("is_port"):
+            result.name, value.name = (
+                value.name,
+                fresh_name(self._model, _copy_name(value, value.dtype)),
+            )
+            result.doc_string, result.meta["is_port"] = value.doc_string, True
+            result.metadata_props.update(value.metadata_props)
+
+    def _as(self, value: ir.Value, dtype: ir.DataType | None, *, by_node: bool = False) -> ir.Value:
+        if (
+            dtype is None
+            or value.dtype == dtype
+            or (value.type and tensor_type(value) not in FLOATS)
+        ):
+            return value
+        copy = self._copies.get((value, dtype))
+        if copy is None or (by_node and copy.producer() is None):
+            # In the value's own graph, so that a loop does not cast it on every trip.
+            graph, name = owner(value), _copy_name(value, dtype)
+            b = Builder(self._model, graph, before=self._reached[graph], prefix=name, infer=False)
+            tensor = constant_tensor(value)
+            if tensor is not None and tensor.dtype == FLOAT and not by_node:
+                copy = b.const(recast(tensor, dtype), name=name)
+            else:
+                copy = b.Cast(value, to=dtype)
+                copy.name = fresh_name(self._model, name)
+                copy.type, copy.shape = ir.TensorType(dtype), value.shape
+            self._copies[value, dtype] = copy
+        return copy
+
+    def _set_type_attribute(self, node: ir.Node, slots: Slots) -> None:
+        dtype, schema = self._plan.dtype, schema_of(self._model, node)
+        assert schema is not None
+        if node.op_type == "ConstantOfShape":
+            given = node.attributes.get("value")
+            fill = given.value if given else ir.Tensor(np.zeros(1, np.float32))
+            node.attributes["value"] = ir.AttrTensor("value", recast(fill, dtype))
+        elif (name := output_type_attribute(schema)) and (
+            name in node.attributes or not slots.inputs
+        ):
+            node.attributes[name] = ir.AttrInt64(name, int(dtype))
+
+
+def _copy_name(value: ir.Value, dtype: ir.DataType | None) -> str:
+    return f"{value.name}/{'float32' if dtype is None or dtype == FLOAT else dtype.name.lower()}"

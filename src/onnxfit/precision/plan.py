@@ -1,0 +1,242 @@
+"""A type for each node, and a reason for each wide one. Deciding never edits the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.floats import FLOAT, tensor_type
+from onnxfit.graph.kinds import VIEWS
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_values, subgraphs
+from onnxfit.options import matching
+from onnxfit.precision.meaning import Reasons, wide_by_meaning
+from onnxfit.precision.placement import cheapest_narrow
+from onnxfit.precision.ranges import bounds_of
+from onnxfit.precision.rescale import Rescale, choose_rescale, sum_peak
+from onnxfit.precision.slots import Slots, narrow_slots, takes_any_float
+from onnxfit.precision.survey import Survey
+from onnxfit.targets import Profile
+
+_CAST_BYTES, _SAVED_BYTES = 6, 2
+"""Memory traffic for each element: of a cast, and what 16 bits save on each read or write."""
+_SMALLEST_STORED = 128
+"""Fewer elements than this save less than their Cast node takes."""
+_LARGE_TABLE = 1 << 14
+_LONG_LIKE_SIGNED_SUM = 1024
+
+COST = "narrowing it would save less than its casts take"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything by name, so that it applies to any clone of the model."""
+
+    dtype: ir.DataType = FLOAT
+    narrow: Mapping[str, Slots] = field(default_factory=dict)
+    wide: Mapping[str, str] = field(default_factory=dict)
+    """The reason for each float32 node."""
+    rescaled: Mapping[str, Rescale] = field(default_factory=dict)
+    stored: Collection[str] = ()
+    """The constants that are stored in 16 bits, whichever way they are read."""
+    clamped: Collection[str] = ()
+    """Those of them that are past the type's range, and become its largest number."""
+    narrow_share: float | None = None
+    """Of the multiply-accumulates; None if there are none."""
+
+
+class Planner:
+    """Settles what the rules decide once, and then plans around whatever else is widened."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        dtype: ir.DataType,
+        profile: Profile,
+        ports: Mapping[str, ir.DataType],
+        keep_fp32: Sequence[str] = (),
+        fused: Sequence[Sequence[str]] = (),
+    ) -> None:
+        """``fused`` has groups of nodes that the runtime runs as one, which take one type."""
+        self.survey, self.dtype, self.profile, self._ports = survey, dtype, profile, ports
+        self._bounds = bounds_of(dtype)
+        self.slots: dict[ir.Node, Slots] = {}
+        self.rescaled: dict[ir.Node, Rescale] = {}
+        self.out_of_range: Reasons = {}
+        self._fixed: Reasons = {}
+        self._exact_weights: set[ir.Value] = set()
+        self._clampable: set[ir.Value] = set()
+        for node in survey.nodes:
+            found = narrow_slots(survey.model, node, dtype, profile)
+            if isinstance(found, Slots):
+                self.slots[node] = found
+            elif found is not None:
+                self._fixed[node] = found
+        named = {name_of(node): node for node in self.slots}
+        self._groups = [[named[name] for name in group if name in named] for group in fused]
+        self._apply_rules()
+        for node in _chosen(survey.nodes, keep_fp32):
+            self._fixed[node] = "--keep-fp32 names it"
+            self._exact_weights.update(filter(None, node.inputs))
+
+    def plan(self, widened: Reasons | None = None, wide_weights: Collection[ir.Value] = ()) -> Plan:
+        wide = {node: why for node, why in (widened or {}).items() if node in self.slots}
+        wide |= self._fixed
+        for group in self._groups:
+            if cause := next((node for node in group if node in wide), None):
+                wide = dict.fromkeys(group, f"it is fused with {cause.name}, which is wide") | wide
+        candidates = [node for node in self.slots if node not in wide]
+        narrow = self._place_casts(candidates)
+        wide |= {node: COST for node in candidates if node not in narrow}
+        stored = self._stored(narrow, self._exact_weights.union(wide_weights))
+        total = sum(self.survey.work.values())
+        done_narrow = sum(work for node, work in self.survey.work.items() if node in narrow)
+        return Plan(
+            self.dtype,
+            {name_of(node): self.slots[node] for node in candidates if node in narrow},
+            {name_of(n): wide[n] for n in self.survey.nodes if n in wide and _has_floats(n)},
+            {name_of(node): rescale for node, rescale in self.rescaled.items() if node in narrow},
+            {name_of(value) for value in stored},
+            {name_of(value) for value in stored if value in self._clampable},
+            done_narrow / total if total else None,
+        )
+
+    def _apply_rules(self) -> None:
+        # Inside a fused kernel, or on a device with nothing wider, float32 is not to be had.
+        exempt = {node for group in self._groups for node in group}
+        if self.profile.rounds_float32:
+            exempt = set(self.slots)
+        meaning, self._exact_weights = wide_by_meaning(
+            self.survey, narrow_sums=self.profile.narrow_sums
+        )
+        for node in self.slots:
+            if node in exempt:
+                self._clampable.update(v for v in self._floats(node) if self._is_huge_constant(v))
+            elif node in meaning:
+                self._fixed[node] = meaning[node]
+            elif trouble := self._range_trouble(node):
+                if rescale := choose_rescale(self.survey, node, self._bounds):
+                    self.rescaled[node] = rescale
+                else:
+                    self._fixed[node] = self.out_of_range[node] = trouble
+            if node not in exempt and self._stalls(node):
+                self._fixed[node] = "it adds up many terms of one sign, which 16 bits stop counting"
+
+    def _floats(self, node: ir.Node) -> Iterator[ir.Value]:
+        """Yield the values that are 16-bit if a node is narrow."""
+        slots = self.slots[node]
+        yield from filter(None, (node.inputs[index] for index in sorted(slots.inputs)))
+        yield from (node.outputs[index] for index in sorted(slots.outputs))
+
+    def _is_huge_constant(self, value: ir.Value) -> bool:
+        is_constant = constant_tensor(value) is not None
+        return is_constant and self.survey.ranges[value].peak > self._bounds.largest
+
+    def _range_trouble(self, node: ir.Node) -> str | None:
+        for value in self._floats(node):
+            if (found := self.survey.ranges.get(value)) is None:
+                continue
+            if constant_tensor(value) is not None:
+                if trouble := self._bounds.constant_trouble(found):
+                    return f"one of its constants {trouble}"
+            elif trouble := self._bounds.trouble(found):
+                return f"its {'result' if value.producer() is node else 'input'} {trouble}"
+        if self._sums_narrow(node) and sum_peak(self.survey, node) > self._bounds.largest:
+            return f"its running sum may pass {self._bounds.name}'s {self._bounds.largest:.5g}"
+        return None
+
+    def _sums_narrow(self, node: ir.Node) -> bool:
+        operands = node.inputs[:2] if node in self.survey.depths else ()
+        known = len(operands) == 2 and all(value in self.survey.ranges for value in operands)
+        return self.profile.narrow_sums and known
+
+    def _stalls(self, node: ir.Node) -> bool:
+        """Say whether a product's sum grows until its terms are below its last digit."""
+        if not self._sums_narrow(node) or self.survey.depths[node] <= _LONG_LIKE_SIGNED_SUM:
+            return False
+        found = [self.survey.ranges[value] for value in node.inputs[:2] if value is not None]
+        known = [each for each in found if each.observed]
+        return bool(known) and all(each.is_one_signed for each in known)
+
+    def _place_casts(self, candidates: Sequence[ir.Node]) -> set[ir.Node]:
+        if self.profile.rounds_float32:
+            return set(candidates)
+        grouped = {node for group in self._groups for node in group}
+        pinned = {n for n in candidates if n in self.survey.work or n in grouped or _looks_up(n)}
+        free = {node: self._saving(node) for node in candidates if node not in pinned}
+
+        def side(node: ir.Node, is_narrowed: bool) -> ir.Node | bool:
+            return is_narrowed and (node if node in free else node in pinned)
+
+        ends: dict[ir.Value, list[ir.Node | bool]] = {}
+        for node in self.survey.nodes:
+            slots = self.slots.get(node, Slots(frozenset(), frozenset()))
+            factors = self.rescaled[node].factors if node in self.rescaled else (1, 1, 1)
+            for index, value in enumerate(() if takes_any_float(node) else node.inputs):
+                if value is not None and value in self.survey.ranges:
+                    is_direct = index > 2 or factors[index] == 1
+                    ends.setdefault(value, []).append(
+                        side(node, index in slots.inputs and is_direct)
+                    )
+            for values in (node.outputs, *(body.outputs for body in subgraphs(node))):
+                for index, value in enumerate(values):
+                    is_narrowed = index in slots.outputs and factors[2] == 1
+                    ends.setdefault(value, []).append(side(node, is_narrowed))
+            for value in (value for body in subgraphs(node) for value in body.inputs):
+                ends.setdefault(value, []).append(False)
+        graph = self.survey.model.graph
+        for port in (*graph.inputs, *graph.outputs):
+            ends.setdefault(port, []).append(self._ports.get(name_of(port)) == self.dtype)
+        ties = [
+            (members, _CAST_BYTES * self.survey.ranges[value].size)
+            for value, members in ends.items()
+            if value in self.survey.ranges and constant_tensor(value) is None
+        ]
+        return pinned | cheapest_narrow(free, ties)
+
+    def _saving(self, node: ir.Node) -> float:
+        if self.profile.prefers_float32:
+            return 0.0
+        if node.op_type in VIEWS or node.op_type == "If":
+            return 1e-3  # It moves nothing, and only settles a draw.
+        sizes = (self.survey.ranges[v].size for v in self._floats(node) if v in self.survey.ranges)
+        return _SAVED_BYTES * sum(sizes)
+
+    def _stored(self, narrow: Collection[ir.Node], exact: Collection[ir.Value]) -> list[ir.Value]:
+        """Storage is decided apart from compute: a wide node can read a narrow weight."""
+
+        def is_stored(value: ir.Value) -> bool:
+            if all(user in narrow and i in self.slots[user].inputs for user, i in value.uses()):
+                return bool(value.uses()) and not value.is_graph_output()
+            found = self.survey.ranges[value]
+            fits = not self._bounds.constant_trouble(found)
+            return fits and found.size >= _SMALLEST_STORED and value not in exact
+
+        if self.survey.model.opset_imports.get("", 0) < 13 and self.dtype != ir.DataType.FLOAT16:
+            return []  # Cast has no bfloat16 yet.
+        values = all_values(self.survey.model.graph)
+        return [
+            v
+            for v in values
+            if constant_tensor(v) is not None and v.dtype == FLOAT and is_stored(v)
+        ]
+
+
+def _has_floats(node: ir.Node) -> bool:
+    reads = () if takes_any_float(node) else node.inputs
+    return any(value is not None and value.dtype == FLOAT for value in (*reads, *node.outputs))
+
+
+def _looks_up(node: ir.Node) -> bool:
+    """Say whether a node picks rows from a large table, all of which a cast would have to read."""
+    table = constant_tensor(node.inputs[0]) if node.op_type == "Gather" else None
+    return table is not None and table.size > _LARGE_TABLE and tensor_type(node.inputs[0]) == FLOAT
+
+
+def _chosen(nodes: Sequence[ir.Node], globs: Sequence[str]) -> list[ir.Node]:
+    names = dict.fromkeys([*(node.op_type for node in nodes), *map(name_of, nodes)])
+    wanted = {name for glob in globs for name in matching("--keep-fp32", glob, names)}
+    return [node for node in nodes if node.op_type in wanted or node.name in wanted]

@@ -1,0 +1,96 @@
+"""How large values and weights are, and how that sits with a 16-bit type."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.tensors import SparseTensor, chunks
+
+HEADROOM = 4.0
+"""Users' inputs differ from the samples, so a value may only use this part of the range."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """A value's extremes, its root mean square, and how many elements it has in a run."""
+
+    low: float
+    high: float
+    rms: float
+    size: float
+    observed: bool = True
+    """False if it is a guess from the graph and its weights."""
+
+    @property
+    def peak(self) -> float:
+        """The largest magnitude; infinite if the value holds NaN."""
+        return math.inf if math.isnan(self.rms) else max(self.high, -self.low, 0.0)
+
+    @property
+    def is_one_signed(self) -> bool:
+        return self.low >= 0 or self.high <= 0
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The magnitudes that a 16-bit type holds with all its digits."""
+
+    name: str
+    largest: float
+    smallest: float
+    """The smallest normal number. Devices may flush what is below it to zero."""
+    step: float
+    """The relative error that rounding leaves on average."""
+
+    @property
+    def ceiling(self) -> float:
+        return self.largest / HEADROOM
+
+    @property
+    def floor(self) -> float:
+        return self.smallest * HEADROOM
+
+    def trouble(self, found: Range) -> str | None:
+        """Say what is wrong with holding a computed value in this type."""
+        verb = "reaches" if found.observed else "may reach"
+        if found.peak > self.largest:
+            return f"{verb} {found.peak:.3g}, past {self.name}'s {self.largest:.5g}"
+        if found.peak > self.ceiling:
+            return f"{verb} {found.peak:.3g}, too near {self.name}'s {self.largest:.5g}"
+        if found.observed and 0 < found.peak < self.floor:
+            return f"stays below {found.peak:.1g}, where {self.name} loses its digits"
+        return None
+
+    def constant_trouble(self, found: Range) -> str | None:
+        """Say what is wrong with storing a constant in this type. It needs no headroom."""
+        if found.peak > self.largest:
+            return f"reaches {found.peak:.3g}, past {self.name}'s {self.largest:.5g}"
+        if 0 < found.peak < (self.smallest if found.size == 1 else self.floor * HEADROOM):
+            return f"is at most {found.peak:.1g}, where {self.name} loses its digits"
+        return None
+
+
+@cache
+def bounds_of(dtype: ir.DataType) -> Bounds:
+    info = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
+    step = float(info.eps) * 0.21  # Half a step, spread evenly, over significands from 1 to 2.
+    return Bounds(dtype.name.lower(), float(info.max), float(info.smallest_normal), step)
+
+
+def scan(tensor: ir.TensorProtocol) -> Range:
+    """Measure a constant in one streamed pass. An infinity counts as the largest float32."""
+    low, high, squares = math.inf, -math.inf, 0.0
+    with np.errstate(all="ignore"):
+        for chunk in chunks(tensor.values if isinstance(tensor, SparseTensor) else tensor):
+            if not math.isfinite(total := float(np.dot(chunk, chunk))):
+                chunk = np.nan_to_num(chunk).astype(np.float64)
+                total = float(np.dot(chunk, chunk))
+            low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
+            squares += total
+    return Range(low, high, math.sqrt(squares / max(tensor.size, 1)), tensor.size)

@@ -1,0 +1,99 @@
+"""Steps 2 to 4: from the graph as it was read to the float32 one that types are planned on."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfit.errors import UsageError
+from onnxfit.graph.floats import FLOAT, NARROW, narrow_compute_type, tensor_type, widen
+from onnxfit.graph.scopes import all_nodes
+from onnxfit.importers.source import Source
+from onnxfit.job import PRECISIONS
+from onnxfit.legalize import legalize, misfits
+from onnxfit.legalize.opsets import move_to_opset
+from onnxfit.legalize.ports import (
+    ChangedReference,
+    change_ports,
+    fix_shapes,
+    port_types,
+    weights_out_of_ports,
+)
+from onnxfit.options import Options
+from onnxfit.precision.slots import Slots, narrow_slots
+from onnxfit.simplify import simplify
+from onnxfit.targets import Profile
+
+_BFLOAT16_OPSETS = (13, 14, 16, 22)
+"""Where operators gained bfloat16: most at 13, and the convolutions and recurrent ones at 22."""
+
+
+def choose_type(model: ir.Model, options: Options, profile: Profile) -> ir.DataType | None:
+    """Return the float type to plan for, or None to leave every type as it is."""
+    if profile.rounds_float32:
+        if options.precision in ("bf16", "fp32"):
+            raise UsageError(f"{profile.name} computes in float16 only; use --precision fp16")
+        return ir.DataType.FLOAT16
+    if options.precision in PRECISIONS:
+        return PRECISIONS[options.precision]
+    present = narrow_compute_type(model)
+    # A 16-bit model that the target lacks kernels for is planned again, around those.
+    return present if present and misfits(model, profile) else None
+
+
+def prepare(
+    source: Source, options: Options, profile: Profile, dtype: ir.DataType | None
+) -> dict[str, ir.DataType]:
+    """Edit the source's graph in place, and return the type that each float port is to have."""
+    model, notes = source.model, source.notes
+    notes += dict.fromkeys(f"Mended: {mend.cause} ({mend.done})." for mend in source.mends[:8])
+    if (dtype in NARROW or model.ir_version < 4) and weights_out_of_ports(model):
+        notes.append("The weights were also listed as inputs, and are now constants.")
+    if (
+        changes := change_ports(model, options, source.quantization, source.state)
+    ) and source.reference:
+        source.reference = ChangedReference(source.reference, changes)
+    fix_shapes(model, options.shape)
+    ports = port_types(model, options, dtype if dtype in NARROW else narrow_compute_type(model))
+    if dtype == FLOAT or (dtype and not _has_narrow_sequence_port(model)):
+        widen(model)
+    if options.opset is not None:
+        if not profile.min_opset <= options.opset <= profile.max_opset:
+            raise UsageError(
+                f"{profile.name} reads opsets {profile.min_opset} to {profile.max_opset},"
+                f" not --opset {options.opset}"
+            )
+        move_to_opset(model, options.opset)
+    elif dtype == ir.DataType.BFLOAT16:
+        notes += _raise_opset_for_bfloat16(model, profile)
+    options.progress("simplifying")
+    simplify(model)
+    if lowered := legalize(model, profile, planned=dtype in NARROW):
+        notes += lowered
+        simplify(model, fuse=False)
+    return ports
+
+
+def _has_narrow_sequence_port(model: ir.Model) -> bool:
+    """A sequence cannot be cast back, so the graph behind such a port has to keep its types."""
+    ports = (*model.graph.inputs, *model.graph.outputs)
+    return any(port.dtype in NARROW and tensor_type(port) is None for port in ports)
+
+
+def _raise_opset_for_bfloat16(model: ir.Model, profile: Profile) -> list[str]:
+    """Move to the lowest opset at which as many of the model's operators have bfloat16 as can."""
+    present = model.opset_imports.setdefault("", _BFLOAT16_OPSETS[0])
+    kinds = list({node.op_type: node for node in all_nodes(model.graph)}.values())
+
+    def gain(opset: int) -> int:
+        model.opset_imports[""] = opset
+        found = [narrow_slots(model, node, ir.DataType.BFLOAT16, profile) for node in kinds]
+        model.opset_imports[""] = present
+        return sum(isinstance(slots, Slots) for slots in found)
+
+    opsets = sorted(
+        {max(present, opset) for opset in _BFLOAT16_OPSETS if opset <= profile.max_opset}
+    )
+    if (best := max(opsets, key=gain, default=present)) == present:
+        return []
+    move_to_opset(model, best)
+    return [f"Moved from opset {present} to {best}, where its operators have bfloat16."]

@@ -1,0 +1,74 @@
+"""A result as one self-contained HTML file. Everything from the model goes in as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from string import Template
+
+from onnxfit.files.atomic import write_text
+from onnxfit.report import words
+from onnxfit.report.plots import error_plot, range_plot
+from onnxfit.report.result import Result
+from onnxfit.report.terminal import facts
+
+
+def write_page(result: Result, path: Path) -> None:
+    template = Template(Path(__file__).with_name("page.html").read_text("utf-8"))
+    tolerance = min((record.tolerance for record in result.outputs), default=1e-2)
+    passed = f"Checked ({result.evidence})" if result.evidence != "none" else "Not checked"
+    page = template.substitute(
+        title=_text(Path(result.source).name),
+        state=("good" if result.evidence != "none" else "unknown") if result.ok else "bad",
+        verdict=passed if result.ok else words.count(len(result.problems), "problem"),
+        subtitle=_text(f"{result.precision} for {result.target}, opset {result.opset}"),
+        facts="".join(
+            f"<dt>{_text(label)}</dt><dd>{_text(text)}</dd>" for label, text in facts(result)
+        ),
+        outputs=_outputs(result),
+        range_plot=range_plot(result.nodes, result.precision),
+        error_plot=error_plot(result.nodes, tolerance),
+        nodes=_nodes(result),
+        command=_text(result.command),
+        versions=_text(", ".join(f"{name} {number}" for name, number in result.versions.items())),
+    )
+    write_text(path, page)
+
+
+def _outputs(result: Result) -> str:
+    return _rows(
+        (
+            record.name,
+            record.run,
+            *map(words.error, (record.error, record.centred_error, record.channel_error)),
+            "" if record.top1_agreement is None else f"{record.top1_agreement:.1%}",
+            f"{record.tolerance:.2g}",
+            f"{'matches' if record.ok else 'DIFFERS'}, by {record.judged_by}",
+        )
+        for record in result.outputs
+    )
+
+
+def _nodes(result: Result) -> str:
+    return _rows(
+        (
+            node.name,
+            node.op_type,
+            node.dtype,
+            "" if node.peak is None else f"{node.peak:.3g}",
+            "" if node.error is None else words.error(node.error),
+            node.reason,
+        )
+        for node in result.nodes
+    )
+
+
+def _rows(rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(
+        f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows
+    )
+
+
+def _text(text: str) -> str:
+    return escape(words.printable(text))

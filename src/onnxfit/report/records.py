@@ -1,0 +1,73 @@
+"""Turning what the pipeline found into the plain records of a result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxfit.graph.floats import FLOATS
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_nodes
+from onnxfit.precision.observe import Observations
+from onnxfit.precision.plan import Plan
+from onnxfit.report.result import Inputs, NodeRecord, OutputRecord
+from onnxfit.verify.judge import Verdict
+from onnxfit.verify.samples import Sample
+
+
+def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
+    return [
+        OutputRecord(
+            name,
+            verdict.subject.title,
+            finding.measure.error,
+            finding.measure.centred,
+            finding.measure.channel,
+            finding.measure.top1,
+            finding.tolerance,
+            finding.excess <= 1,
+            finding.judged_by,
+            finding.moved,
+        )
+        for verdict in verdicts
+        for name, finding in verdict.findings.items()
+    ]
+
+
+def input_record(samples: Sequence[Sample], seen: Observations) -> Inputs:
+    origin = "generated" if all(sample.generated for sample in samples) else "user"
+    return Inputs(origin, [sample.label for sample in samples], seen.probes, seen.idle_branches)
+
+
+def node_records(
+    model: ir.Model, plan: Plan, seen: Observations, errors: Mapping[str, float]
+) -> list[NodeRecord]:
+    """Describe each float node of a model, in the types that a plan gives it."""
+    records = []
+    for node in all_nodes(model.graph):
+        name = name_of(node)
+        floats = [v for v in (*node.outputs, *node.inputs) if v is not None and v.dtype in FLOATS]
+        if not floats or not (
+            name in plan.narrow or name in plan.wide or floats[0] in node.outputs
+        ):
+            continue
+        dtype = plan.dtype if name in plan.narrow else floats[0].dtype
+        reason = plan.wide.get(name, "")
+        if rescale := plan.rescaled.get(name):
+            reason = f"it is scaled by 2^{math.log2(rescale.factors[2]):.0f} to stay in range"
+        result = name_of(node.outputs[0])
+        found = seen.ranges.get(result)
+        records.append(
+            NodeRecord(
+                name,
+                node.op_type,
+                dtype.numpy().name if dtype else "",
+                reason,
+                found.peak if found else None,
+                found.rms if found else None,
+                errors.get(result),
+            )
+        )
+    return records

@@ -1,0 +1,67 @@
+"""Wording that the terminal and the page share."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from onnxfit.options import listing
+from onnxfit.report.result import Inputs, NodeRecord, OutputRecord
+
+EVIDENCE = {
+    "ran": "the file ran on the target's runtime and matched the source",
+    "compiled": "the target's compiler accepted the file, and the simulation matched",
+    "simulated": "the file fits the target's profile and matched the source, with any 16-bit"
+    " rounding simulated",
+    "partial": "it matched as far as it could be checked",
+    "none": "nothing was run",
+}
+
+_MEASURED = re.compile(r"(?<=reaches )[\d.e+]+, |(?<=reach )[\d.e+]+, |inf, ")
+
+
+def printable(text: object) -> str:
+    """Show control characters as escapes, so that a name can never drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def size(count: int) -> str:
+    unit = min(int(math.log10(max(count, 1)) // 3), 3)
+    return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def error(value: float) -> str:
+    return "not comparable" if math.isinf(value) else f"{value:.1e}" if value else "0"
+
+
+def output_line(record: OutputRecord) -> str:
+    parts = [f"error {error(record.error)} of {record.tolerance:.2g} allowed, on {record.run}"]
+    if not record.ok and record.error <= record.tolerance:
+        parts.append(f"row-centred {error(record.centred_error)}")
+        parts.append(f"worst channel {error(record.channel_error)}")
+    if record.top1_agreement is not None:
+        parts.append(f"top-1 {record.top1_agreement:.1%}")
+    if record.judged_by != "its values":
+        parts.append(f"judged by {record.judged_by}")
+    return "; ".join(parts)
+
+
+def inputs_line(inputs: Inputs) -> str:
+    origin = "of yours" if inputs.origin == "user" else "generated (--data gives your own)"
+    line = f"{count(len(inputs.samples), 'sample')} {origin}"
+    return f"{line}; ranges also cover {listing(inputs.probes)}" if inputs.probes else line
+
+
+def wide_reasons(nodes: Sequence[NodeRecord]) -> list[tuple[str, Counter[str]]]:
+    """Group the float32 nodes by reason, the commonest first. Measured figures are left out."""
+    groups: dict[str, Counter[str]] = {}
+    for node in nodes:
+        if node.dtype == "float32" and node.reason:
+            groups.setdefault(_MEASURED.sub("", node.reason), Counter())[node.op_type] += 1
+    return sorted(groups.items(), key=lambda group: -group[1].total())

@@ -1,0 +1,86 @@
+"""The samples with the source's answers to them, kept on disk so that any number of them fit."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.names import name_of
+from onnxfit.runtimes.runners import wire
+from onnxfit.runtimes.session import Feed, Session
+from onnxfit.verify.reference import Expected, Reference
+from onnxfit.verify.samples import Sample
+
+
+class Answers:
+    """Asks the source once for each sample."""
+
+    def __init__(
+        self, reference: Reference, state: Mapping[str, str], hidden: Collection[str], folder: Path
+    ) -> None:
+        """``hidden`` names the state inputs that an importer added, which the source lacks."""
+        self._reference, self._hidden, self._folder = reference, hidden, folder
+        self._fed_back = {out: into for out, into in state.items() if into not in hidden}
+        self._files: dict[Sample, Path] = {}
+
+    def ask(self, sample: Sample) -> None:
+        steps = [
+            {k: v for k, v in feed.items() if k not in self._hidden} for feed in sample.steps()
+        ]
+        expected = self._step_by_step(steps) if self._fed_back else self._reference.run(steps)
+        self._files[sample] = path = self._folder / f"expected-{len(self._files)}"
+        with path.open("wb") as file:
+            tolerance = dict(expected.tolerance)
+            wire.send(file, {**vars(expected), "tolerance": tolerance})
+
+    def __getitem__(self, sample: Sample) -> Expected:
+        with self._files[sample].open("rb") as file:
+            return Expected(**wire.receive(file))
+
+    def _step_by_step(self, steps: list[Feed]) -> Expected:
+        feeds: list[Feed] = []
+        outputs: list[Feed] = []
+        for step in steps:
+            feeds.append(next_feed(step, feeds[-1], outputs[-1], self._fed_back) if feeds else step)
+            # Hidden state cannot be handed back, so such a source replays the steps so far.
+            expected = self._reference.run(feeds if self._hidden else feeds[-1:])
+            outputs.append(expected.steps[-1])
+        return dataclasses.replace(expected, steps=outputs, alternatives=())
+
+
+def next_feed(step: Feed, last_feed: Feed, last_outputs: Feed, state: Mapping[str, str]) -> Feed:
+    """Return a step's inputs together with the state that the step before it left."""
+    feed = dict(step)
+    for output, into in state.items():
+        # A merged decoder gives an empty tensor for the part of its cache that has not changed.
+        left = last_outputs.get(output)
+        feed[into] = left if left is not None and np.size(left) else last_feed[into]
+    return feed
+
+
+def play(
+    session: Session, inputs: Sequence[ir.Value], steps: Iterator[Feed], state: Mapping[str, str]
+) -> Iterator[Feed]:
+    """Yield a model's outputs at each step, feeding it its own state in its ports' types."""
+    types = {name_of(port): port.dtype for port in inputs}
+    feed: Feed = {}
+    outputs: Feed = {}
+    for index, step in enumerate(steps):
+        feed = next_feed(step, feed, outputs, state) if index else step
+        outputs = session.run({k: as_type(v, types[k]) for k, v in feed.items() if k in types})
+        yield outputs
+
+
+def as_type(value: Any, dtype: ir.DataType | None) -> Any:
+    """Round floats to a port's float type."""
+    if isinstance(value, list):
+        return [as_type(each, dtype) for each in value]
+    if dtype is None or not dtype.is_floating_point() or not isinstance(value, np.ndarray):
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(dtype.numpy(), copy=False)

@@ -1,0 +1,175 @@
+"""How far one tensor is from another, in ways that one norm over the whole would hide."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxfit.graph.tensors import Array
+
+CENTRED_SLACK, CHANNEL_SLACK = 5.0, 10.0
+"""How many times the tolerance the two sharper measures may be."""
+
+_SHORTEST_ROW, _SMALLEST_CHANNEL = 4, 4
+_MOST_ROWS_TO_MATCH = 2000
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Relative L2 errors. For integers, ``error`` is the share of elements that differ."""
+
+    error: float = 0.0
+    centred: float = 0.0
+    """With each row's mean removed, as Softmax would see it."""
+    channel: float = 0.0
+    """Of the worst channel, so that large ones do not drown small ones."""
+    top1: float | None = None
+    """The share of rows whose largest element is in the same place."""
+    exact: bool = False
+    """Whether any difference is a fault."""
+
+    def excess(self, tolerance: float) -> float:
+        """Return the error as a multiple of what a tolerance allows."""
+        if self.exact:
+            return math.inf if self.error else 0.0
+        return (
+            max(self.error, self.centred / CENTRED_SLACK, self.channel / CHANNEL_SLACK) / tolerance
+        )
+
+    def worst(self, other: Measure) -> Measure:
+        agreements = [top1 for top1 in (self.top1, other.top1) if top1 is not None]
+        return Measure(
+            max(self.error, other.error),
+            max(self.centred, other.centred),
+            max(self.channel, other.channel),
+            min(agreements, default=None),
+            self.exact or other.exact,
+        )
+
+
+UNRELATED = Measure(math.inf)
+
+
+def is_float(array: Array) -> bool:
+    return "float" in array.dtype.name
+
+
+def measure(actual: Any, expected: Any) -> Measure:
+    """Compare tensors, or sequences, maps or optionals of them."""
+    if isinstance(expected, dict):
+        if not isinstance(actual, dict) or actual.keys() != expected.keys():
+            return UNRELATED
+        return measure(*(np.array([each[key] for key in expected]) for each in (actual, expected)))
+    if isinstance(expected, list):
+        if not isinstance(actual, list) or len(actual) != len(expected):
+            return UNRELATED
+        result = Measure()
+        for pair in zip(actual, expected, strict=True):
+            result = result.worst(measure(*pair))
+        return result
+    if expected is None or actual is None:
+        return Measure() if actual is expected else UNRELATED
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if actual.shape != expected.shape:
+        return UNRELATED
+    if not is_float(expected):
+        return Measure(float(np.mean(actual != expected)) if expected.size else 0.0, exact=True)
+    return _measure_floats(actual, expected)
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """Return the relative L2 error; infinite if shapes or non-finite elements differ."""
+    pair = _finite_parts(actual, expected) if actual.shape == expected.shape else None
+    return math.inf if pair is None else _ratio(_norm(pair[0] - pair[1]), _norm(pair[1]))
+
+
+def unmatched_rows(actual: Array, expected: Array, tolerance: float) -> float:
+    """Return the share of a selection's rows that have no near partner, in any order."""
+    ours, theirs = _rows(actual), _rows(expected)
+    if ours.shape[1] != theirs.shape[1] or not min(len(ours), len(theirs)):
+        return float(ours.size + theirs.size > 0)
+    reach = tolerance * CENTRED_SLACK if is_float(expected) else 0.0
+    theirs, free, matched = theirs[:_MOST_ROWS_TO_MATCH], np.ones(len(ours), bool), 0
+    for row in theirs:
+        distances = np.where(free, np.linalg.norm(ours - row, axis=1), np.inf)
+        if distances[nearest := int(np.argmin(distances))] <= reach * np.linalg.norm(row):
+            free[nearest], matched = False, matched + 1
+    return 1 - matched / max(min(len(ours), _MOST_ROWS_TO_MATCH), len(theirs))
+
+
+def _rows(array: Array) -> Array:
+    """Short last axes hold a box or an index; anything else is a list of single numbers."""
+    width = array.shape[-1] if array.ndim > 1 and math.prod(array.shape[:-1]) != 1 else 1
+    return array.astype(np.float64).reshape(-1, max(width, 1))
+
+
+def _measure_floats(actual: Array, expected: Array) -> Measure:
+    if (pair := _finite_parts(actual, expected)) is None:
+        return UNRELATED
+    actual, expected = pair
+    difference, norm = actual - expected, _norm(expected)
+    error = _ratio(_norm(difference), norm)
+    has_rows = expected.ndim > 0 and expected.shape[-1] >= _SHORTEST_ROW and expected.size > 0
+    top1 = float(np.mean(actual.argmax(-1) == expected.argmax(-1))) if has_rows else None
+    if not 0 < error < math.inf:
+        return Measure(error, top1=top1)
+    centred = 0.0
+    if has_rows:
+        # A row that is all but constant cannot be held to more digits than its type has.
+        centred = _centred_norm(difference) / max(_centred_norm(expected), 0.02 * norm)
+    return Measure(error, centred, _worst_channel(difference, expected, norm), top1)
+
+
+def _finite_parts(actual: Array, expected: Array) -> tuple[Array, Array] | None:
+    """Return both as floats with zeros for what is not finite, or None if they differ there."""
+    dtype = np.float64 if expected.dtype == np.float64 else np.float32
+    actual, expected = actual.astype(dtype, copy=False), expected.astype(dtype, copy=False)
+    if _norm(actual) + _norm(expected) < 1e18:  # All finite, and squares stay so.
+        return actual, expected
+    finite = np.isfinite(expected)
+    alike = np.array_equal(actual[~finite], expected[~finite], equal_nan=True)
+    if not (alike and np.isfinite(actual[finite]).all()):
+        return None
+    ours, theirs = (np.where(finite, each, 0).astype(np.float64) for each in (actual, expected))
+    return ours, theirs
+
+
+def _worst_channel(difference: Array, expected: Array, norm: float) -> float:
+    typical = norm / math.sqrt(expected.size)
+    # Near zero a channel is held to an absolute error: that of a score, beside coordinates.
+    floor = max(0.1 * min(typical, 1.0), 1e-3 * typical)
+    worst = 0.0
+    for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
+        count = expected.size // expected.shape[axis]
+        if count >= _SMALLEST_CHANNEL:
+            errors, sizes = (
+                _channel_squares(each, axis) / count for each in (difference, expected)
+            )
+            worst = max(worst, math.sqrt(np.max(errors / np.maximum(sizes, floor**2))))
+    return worst
+
+
+def _channel_squares(array: Array, axis: int) -> Array:
+    blocks = array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
+    squares: Array = np.einsum("ijk,ijk->j", blocks, blocks)
+    return squares.astype(np.float64)
+
+
+def _centred_norm(array: Array) -> float:
+    return _norm(array - array.mean(-1, keepdims=True))
+
+
+def _norm(array: Array) -> float:
+    flat = np.ravel(array)
+    with np.errstate(all="ignore"):
+        squares = float(np.dot(flat, flat))
+        if squares < 1e-25 and flat.dtype != np.float64:  # The squares may have underflowed.
+            return _norm(flat.astype(np.float64))
+    return math.sqrt(squares)
+
+
+def _ratio(error: float, norm: float) -> float:
+    return error / norm if norm else math.inf if error else 0.0

@@ -1,0 +1,49 @@
+"""16-bit arithmetic on a CPU, which would otherwise compute in float32 and hide overflow."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.edit import following, interpose
+from onnxfit.graph.floats import FLOAT, NARROW, set_element_type, tensor_type, widen
+from onnxfit.graph.kinds import MOVERS
+from onnxfit.graph.scopes import all_values
+
+_HALF = ir.DataType.FLOAT16
+_COMPILED_AWAY = frozenset({"Resize", "Upsample", "Range"})
+
+
+def simulate(model: ir.Model, *, rounds_float32: bool = False) -> None:
+    """Turn a model into one that computes in float32 and rounds each 16-bit value as it is made.
+
+    ``y = Add(a, b)`` in float16 becomes ``y = Cast(Cast(Add(a, b), float16), float32)``. Arithmetic
+    inside one operator stays float32. ``rounds_float32`` is for a device with nothing but float16.
+    """
+    rounded: dict[ir.Value, ir.DataType] = {}
+    for value in all_values(model.graph):
+        dtype = tensor_type(value)
+        if dtype == FLOAT and rounds_float32 and not _only_decides_sizes(value):
+            dtype = _HALF
+            if constant_tensor(value) is not None:
+                set_element_type(value, dtype)
+        producer = value.producer()
+        is_copy = producer is not None and producer.op_type in MOVERS
+        if dtype is not None and dtype in NARROW and not is_copy and value.const_value is None:
+            rounded[value] = dtype
+    widen(model)
+    for value, dtype in rounded.items():
+        if value.dtype == FLOAT:  # An opaque node's output is still really narrow.
+            _round(following(model, value, infer=False), value, dtype)
+
+
+def _round(b: Builder, value: ir.Value, dtype: ir.DataType) -> None:
+    result = interpose(value, lambda exact: b.Cast(b.Cast(exact, to=dtype), to=FLOAT))
+    result.type, result.shape = value.type, value.shape
+
+
+def _only_decides_sizes(value: ir.Value) -> bool:
+    """Say whether a device's compiler uses a value up before anything runs."""
+    uses = value.uses()
+    return bool(uses) and all(user.op_type in _COMPILED_AWAY and index for user, index in uses)

@@ -1,0 +1,98 @@
+"""Edits that let a model run here, made alike to everything that is compared."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.edit import interpose, remove_unused
+from onnxfit.graph.kinds import is_random
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_nodes, defined_values, read_values, subgraphs
+from onnxfit.graph.tensors import INLINE_BYTES, RecastTensor
+
+
+def has_randomness(model: ir.Model) -> bool:
+    return any(map(is_random, all_nodes(model.graph)))
+
+
+def seed_randomness(model: ir.Model) -> None:
+    """Make each random node draw the same numbers in every fresh session, and in every copy."""
+    for node in filter(is_random, all_nodes(model.graph)):
+        seed = zlib.crc32(name_of(node).encode()) % 2**24
+        kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+        node.attributes["seed"] = kind("seed", seed)
+
+
+def cut_before(model: ir.Model, unrunnable: Collection[str]) -> None:
+    """Drop the named nodes and all that depends on them. What they read becomes outputs."""
+    graph, lost = model.graph, set[ir.Value]()
+    exposed = []
+    for node in list(graph):
+        inner = [node, *(each for body in subgraphs(node) for each in all_nodes(body))]
+        blocked = any(each.name in unrunnable for each in inner)
+        if blocked or not lost.isdisjoint(read_values(node)):
+            lost.update(node.outputs)
+        for index, value in enumerate(node.inputs if blocked else ()):
+            if value is not None and value.producer() and value.type and value not in lost:
+                exposed.append(expose(model, value, f"{node.name} (input {index})"))
+    kept = [value for value in graph.outputs if value not in lost and value not in exposed]
+    graph.outputs.clear()
+    graph.outputs.extend([*kept, *exposed])
+    remove_unused(model)
+
+
+def expose(model: ir.Model, value: ir.Value, name: str) -> ir.Value:
+    """Make a value of the main graph an extra output, under a name."""
+    copy = Builder(model, infer=False).Identity(value)
+    copy.name, copy.type = name, value.type
+    model.graph.outputs.append(copy)
+    return copy
+
+
+def compute_recasts(model: ir.Model, graph: ir.Graph) -> None:
+    """Change weights' types as the model runs, so that no converted copy is stored for one run."""
+    pending = {
+        value: tensor
+        for value in defined_values(graph)
+        if isinstance(tensor := constant_tensor(value), RecastTensor)
+        and tensor.nbytes > INLINE_BYTES
+    }
+    for node in list(graph):
+        # Just before the first reader, so that only a few weights are converted at any time.
+        for value in read_values(node) if pending else ():
+            if value in pending and not value.is_graph_output():
+                _compute_recast(model, value, pending.pop(value), node)
+        for body in subgraphs(node):
+            compute_recasts(model, body)
+
+
+def _compute_recast(
+    model: ir.Model, value: ir.Value, tensor: RecastTensor, reader: ir.Node
+) -> None:
+    steps = [tensor]
+    while isinstance(steps[0].source, RecastTensor):
+        steps.insert(0, steps[0].source)
+    value.const_value = steps[0].source
+    value.type = ir.TensorType(steps[0].source.dtype)
+
+    def convert(b: Builder, stored: ir.Value) -> None:
+        def extend(result: ir.Value) -> ir.Value:
+            for step in steps:
+                if step.factor != 1:
+                    result = b.Mul(b.Cast(result, to=ir.DataType.FLOAT), step.factor)
+                result = b.Cast(result, to=step.dtype)
+            return result
+
+        kind, stored.type = ir.TensorType(tensor.dtype), value.type
+        interpose(stored, extend).type = kind
+
+    if all(user.op_type == "Gather" and index == 0 for user, index in value.uses()):
+        for user, _ in value.uses():  # Only the rows that are looked up.
+            convert(Builder(model, after=user, infer=False), user.outputs[0])
+    else:
+        convert(Builder(model, before=reader, infer=False), value)

@@ -1,0 +1,95 @@
+"""The error of every value along the graph, from a few elements of each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.floats import FLOAT, FLOATS, tensor_type
+from onnxfit.graph.kinds import REARRANGERS
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_values
+from onnxfit.graph.tensors import Array
+from onnxfit.verify.bench import Bench, Subject
+from onnxfit.verify.compare import relative_error
+from onnxfit.verify.samples import Sample
+from onnxfit.verify.taps import Channel, add_taps
+
+_WIDTH = 2048
+_MOST_ELEMENTS = 1 << 24
+_FIRST_STRIDED_SLICE = 10
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first value that is clearly wrong."""
+
+    value: str
+    node: str
+    op_type: str
+    error: float
+
+    def __str__(self) -> str:
+        how = "overflows or is NaN" if math.isinf(self.error) else f"is off by {self.error:.1e}"
+        return f"{self.value!r}, from {self.op_type} node {self.node!r}, which {how}"
+
+
+class Tracer:
+    """Compares subjects with the float32 model on one sample. Values are paired by name."""
+
+    def __init__(self, bench: Bench, sample: Sample, sizes: Mapping[str, float]) -> None:
+        """``sizes`` has about how many elements each value holds, to spread the picks over them."""
+        self._bench, self.sample, self._sizes = bench, sample, sizes
+        self._names = {
+            name_of(value)
+            for value in all_values(bench.baseline.graph)
+            if (node := value.producer()) and node.op_type not in REARRANGERS
+            if tensor_type(value) in FLOATS
+        }
+        self._width = max(16, min(_WIDTH, _MOST_ELEMENTS // max(len(self._names), 1)))
+        self.truth = self._read(bench.on_cpu(bench.baseline))
+
+    def errors(self, subject: Subject) -> dict[str, float]:
+        """Return the relative error of each value that both models compute."""
+        picks = self._read(subject)
+        return {k: relative_error(picks[k], true) for k, true in self.truth.items() if k in picks}
+
+    def first_divergence(self, errors: Mapping[str, float], limit: float) -> Divergence | None:
+        """Return the first value past a limit, or failing that the first near the worst."""
+        limit = min(limit, max(errors.values(), default=0.0) / 2)
+        for node in self._bench.baseline.graph.all_nodes():
+            for name in map(name_of, node.outputs):
+                if errors.get(name, 0.0) > limit:
+                    return Divergence(name, name_of(node), node.op_type, errors[name])
+        return None
+
+    def _read(self, subject: Subject) -> dict[str, Array]:
+        model = self._bench.copy_of(subject)
+        channel = Channel("ReduceMax", -math.inf, self._width)
+        taps = add_taps(model, [channel], self._choose, self._pick)
+        with self._bench.open(subject, model) as player:
+            steps = [outputs[taps.outputs[0]] for outputs in player.play(self.sample.steps())]
+        rows = np.concatenate([step.reshape(-1, self._width) for step in steps], axis=1)
+        ran = ~np.all(rows == -math.inf, axis=1)
+        return {name: row for name, row, used in zip(taps.names, rows, ran, strict=True) if used}
+
+    def _choose(self, graph: ir.Graph) -> Sequence[ir.Value]:
+        values = (value for node in graph for value in node.outputs)
+        return [v for v in values if v.name in self._names and tensor_type(v) in FLOATS]
+
+    def _pick(self, b: Builder, value: ir.Value) -> Sequence[ir.Value]:
+        stride = int(self._sizes.get(name_of(value), 1) / self._width)
+        while stride > 1 and math.gcd(stride, 2 * 3 * 5 * 7) > 1:
+            stride -= 1  # So that the picks do not all fall in a few channels.
+        flat = b.Reshape(value if value.dtype == FLOAT else b.Cast(value, to=FLOAT), [-1])
+        if stride > 1 and b.opset >= _FIRST_STRIDED_SLICE:
+            some = b.Slice(flat, starts=[0], ends=[stride * self._width], axes=[0], steps=[stride])
+        else:
+            some = b.Slice(flat, starts=[0], ends=[self._width])
+        padded = b.Pad(some, pads=[0, self._width])
+        return [b.Slice(padded, starts=[0], ends=[self._width])]
