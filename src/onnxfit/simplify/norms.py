@@ -1,0 +1,158 @@
+"""Turn a layer or RMS normalisation that is spelt out into its operator, with the same epsilon."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import attribute, scalar, setting
+from onnxfit.graph.schemas import find_schema
+from onnxfit.graph.scopes import all_nodes
+from onnxfit.graph.shapes import dims, rank, static_shape
+from onnxfit.simplify.patterns import Either, Match, Op, Pattern, matches
+from onnxfit.simplify.rewrite import kind, substitute, take_name
+
+FUSED_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+"""Runtimes lack fused kernels for the other types, and an attribute cannot hold a double."""
+
+
+def _square(x: Pattern) -> Pattern:
+    return Either(Op("Pow", x, 2), Op("Mul", x, x))
+
+
+def _inverse_root(mean_square: Pattern) -> tuple[Pattern, Pattern]:
+    padded = Op("Add", mean_square, "epsilon")
+    root = Op("Sqrt", padded)
+    return root, Either(Op("Reciprocal", root), Op("Div", 1, root), Op("Pow", padded, -0.5))
+
+
+def _normalized(x: Pattern, mean_square: Pattern) -> Pattern:
+    root, inverse = _inverse_root(mean_square)
+    return Either(Op("Div", x, root), Op("Mul", x, inverse))
+
+
+_MEAN = Op("ReduceMean", "x")
+_CENTRED = Op("Sub", "x", _MEAN)
+_VARIANCE = Op("ReduceMean", _square(_CENTRED))
+_MEAN_SQUARE = Op("ReduceMean", _square("x"))
+
+
+def _layer_norm() -> Pattern:
+    plain = _normalized(_CENTRED, _VARIANCE)
+    scaled = Op("Mul", plain, "scale")
+    # TensorFlow writes x * factor + (bias - mean * factor), less whatever is 0 or 1.
+    inverse = _inverse_root(_VARIANCE)[1]
+    forms: list[Pattern] = [Op("Add", scaled, "bias"), scaled, plain]
+    for factor in (Op("Mul", inverse, "scale"), inverse):
+        product, shift = Op("Mul", "x", factor), Op("Mul", _MEAN, factor)
+        negated = Op("Mul", Op("Neg", _MEAN), factor)
+        offset = Either(Op("Sub", 0, shift), Op("Sub", "bias", shift), Op("Add", negated, "bias"))
+        forms.append(Op("Add", product, Either(offset, negated, Op("Neg", shift))))
+    return Either(*forms)
+
+
+def _rms_norm() -> Pattern:
+    plain = _normalized("x", _MEAN_SQUARE)
+    return Either(Op("Mul", plain, "scale"), plain)
+
+
+_PATTERNS = {"LayerNormalization": _layer_norm(), "RMSNormalization": _rms_norm()}
+_REACH = 6  # The most nodes between the square root and the end of a pattern.
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A normalisation over the last axes, of this shape, that ends in a node."""
+
+    op_type: str
+    end: ir.Node
+    match: Match
+    shape: tuple[int, ...]
+
+
+def find_norms(model: ir.Model) -> list[Norm]:
+    """Return every normalisation that is spelt out, each with as many nodes as belong to it."""
+    found: list[Norm] = []
+    taken: set[ir.Node] = set()
+    for node in reversed(_possible_ends(model)):
+        if node not in taken and (norm := next(_norms_ending_in(model, node), None)):
+            found.append(norm)
+            taken.update(norm.match.nodes())
+    return found
+
+
+def fuse_norms(model: ir.Model) -> bool:
+    """Fuse those that the model's opset has an operator for, and say whether there were any."""
+    opset = model.opset_imports.get("", 0)
+    known = [op_type for op_type in _PATTERNS if find_schema("", op_type, opset)]
+    norms = [norm for norm in find_norms(model) if norm.op_type in known] if known else []
+    for norm in norms:  # Last first, so that what each one reads is still there.
+        substitute(model, norm.end, _fused(model, norm))
+    return bool(norms)
+
+
+def _fused(model: ir.Model, norm: Norm) -> ir.Value:
+    values, output = norm.match.values, norm.end.outputs[0]
+    builder = Builder(model, before=norm.end)
+    parameters = [
+        builder.Reshape(values[name], list(norm.shape))
+        if static_shape(values[name]) != norm.shape
+        else values[name]
+        for name in ("scale", "bias")
+        if name in values
+    ]
+    if "scale" not in values:
+        parameters.insert(0, builder.const(np.ones(norm.shape), output.dtype))
+    axis, epsilon = -len(norm.shape), scalar(values["epsilon"])
+    result = builder.op(norm.op_type, values["x"], *parameters, axis=axis, epsilon=epsilon)
+    return take_name(model, result, output)
+
+
+def _possible_ends(model: ir.Model) -> list[ir.Node]:
+    """Return, in order, the arithmetic that comes shortly after a mean."""
+    distance: dict[ir.Node | None, int] = {}
+    for node in all_nodes(model.graph):
+        if kind(node) == "ReduceMean":
+            distance[node] = 0
+        elif distance and kind(node) in ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal"):
+            steps = min(distance.get(v and v.producer(), _REACH) for v in node.inputs or [None])
+            if steps < _REACH:
+                distance[node] = steps + 1
+    return [node for node in distance if node and node.op_type in ("Add", "Mul", "Div")]
+
+
+def _norms_ending_in(model: ir.Model, end: ir.Node) -> Iterator[Norm]:
+    output = end.outputs[0]
+    for op_type, pattern in _PATTERNS.items() if output.dtype in FUSED_TYPES else ():
+        for match in matches(pattern, output):
+            values = match.values
+            shape = _normalized_shape(model, match)
+            if shape is None or scalar(values["epsilon"]) is None:
+                continue
+            parameters = [values[name] for name in ("scale", "bias") if name in values]
+            if rank(output) == rank(values["x"]) and all(_spans(p, shape) for p in parameters):
+                yield Norm(op_type, end, match, shape)
+
+
+def _normalized_shape(model: ir.Model, match: Match) -> tuple[int, ...] | None:
+    """Return the sizes of the axes that every mean reduces, if those are the last and static."""
+    shape, reduced = dims(match.values["x"]), set()
+    for node in filter(None, map(match.node, (_MEAN, _VARIANCE, _MEAN_SQUARE))):
+        axes = setting(model, node, "axes")
+        if not shape or not isinstance(axes, list) or not attribute(node, "keepdims", 1):
+            return None
+        reduced.add(tuple(sorted(axis % len(shape) for axis in axes)))
+    count = len(next(iter(reduced)))
+    if not shape or not count or reduced != {tuple(range(len(shape) - count, len(shape)))}:
+        return None
+    last = tuple(size for size in shape[-count:] if size)
+    return last if len(last) == count else None
+
+
+def _spans(parameter: ir.Value, shape: tuple[int, ...]) -> bool:
+    given = static_shape(parameter)
+    return given is not None and given == (1,) * (len(given) - len(shape)) + shape
