@@ -74,4 +74,4 @@ def _suits_matrix(length: int) -> bool:
 def _matrix(samples: int, length: int) -> Array:
     turns = np.outer(np.arange(samples), np.arange(length // 2 + 1)) % length / length
     # Rounding makes the zeros exact, so that the first and last bins are real, with a clear phase.
-    return np.exp(-2j * np.pi * turns).round(12).astype(np.complex64).view(np.float32)
+    return np.asarray(np.exp(-2j * np.pi * turns).round(12), np.complex64).view(np.float32)

@@ -180,7 +180,7 @@ class _Step:
         if cell.is_integer:
             hidden = b.rounded(hidden, self.intermediates[_HIDDEN])
             step = step * _scale(self.intermediates[_HIDDEN])
-        bias = cell.projection_bias and self._bias(b, [cell.projection_bias], [step])
+        bias = self._bias(b, [cell.projection_bias], [step]) if cell.projection_bias else None
         y = b.Gemm(hidden, stack(b, [cell.projection]), bias, transB=1)
         quantization = cell.hidden.tensor.quantization
         if not (cell.is_integer and quantization):

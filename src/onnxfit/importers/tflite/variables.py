@@ -40,9 +40,9 @@ class Variables:
     @classmethod
     def of(cls, b: Context) -> Variables:
         memory = b.translator.memory
-        if cls not in memory:
-            memory[cls] = cls(b.translator.source)
-        variables: Variables = memory[cls]
+        if "variables" not in memory:
+            memory["variables"] = cls(b.translator.source)
+        variables: Variables = memory["variables"]
         return variables
 
     def written(self, index: int, arguments: Sequence[Any]) -> dict[Handle, Tensor]:
@@ -62,7 +62,7 @@ class Variables:
     ) -> dict[Handle, Tensor]:
         handles, found = dict(outer), dict[Handle, Tensor]()
         for operator in operators:
-            given = [tensor and handles.get(tensor) for tensor in operator.inputs]
+            given = [handles.get(tensor) if tensor else None for tensor in operator.inputs]
             if operator.name == "VAR_HANDLE":
                 handles[operator.outputs[0]] = Handle.made_by(operator)
             elif operator.name == "ASSIGN_VARIABLE" and given[0] and operator.inputs[1]:

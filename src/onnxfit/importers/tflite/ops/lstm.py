@@ -152,36 +152,39 @@ def _node(
     """Add an LSTM node. Its weights are prepared ``outside`` any loop that it is in."""
     outside = outside or b
     per_cell = [_onnx_weights(outside, cell) for cell in cells]
-    weights = {
-        name: by_direction(outside, [each[name] for each in per_cell]) for name in per_cell[0]
-    }
+    weights, recurrent, bias, *peepholes = (
+        by_direction(outside, parts) for parts in zip(*per_cell, strict=True)
+    )
     activation = ONNX_ACTIVATIONS[cells[0].activation]
     activations = ["Sigmoid", activation, activation] * len(cells)
     return b.node(
         "LSTM",
         xs,
-        initial_h=state[0],
-        initial_c=state[1],
+        weights,
+        recurrent,
+        bias,
+        None,
+        *state,
+        *peepholes,
         hidden_size=cells[0].units,
         direction=direction,
         activations=None if activation == "Tanh" else activations,
         outputs=3,
-        **weights,
     ).outputs
 
 
-def _onnx_weights(b: Context, cell: Cell) -> dict[str, Value]:
+def _onnx_weights(b: Context, cell: Cell) -> list[Value]:
     """A missing input gate is the forget gate negated, since 1 - sigmoid(z) is sigmoid(-z)."""
     gates = [cell.gates.get(index, cell.gates[FORGET]) for index in (INPUT, OUTPUT, FORGET, CELL)]
     signs = [1 if INPUT in cell.gates else -1, 1, 1, 1]
     bias = signed_stack(b, [gate.bias for gate in gates], signs)
-    weights = {
-        "W": input_weights(b, gates, signs),
-        "R": signed_stack(b, [gate.recurrent for gate in gates], signs),
-        "B": b.Concat(bias, np.zeros(4 * cell.units, np.float32), axis=0),
-    }
+    weights = [
+        input_weights(b, gates, signs),
+        signed_stack(b, [gate.recurrent for gate in gates], signs),
+        b.Pad(bias, [0, 4 * cell.units]),  # ONNX has a second bias, for the recurrent product.
+    ]
     if peepholes := [gate.peephole for gate in gates if gate.peephole]:
-        weights["P"] = signed_stack(b, peepholes, signs[:3])
+        weights.append(signed_stack(b, peepholes, signs[:3]))
     return weights
 
 

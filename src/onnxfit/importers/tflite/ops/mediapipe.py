@@ -100,7 +100,7 @@ def landmarks_to_transform_matrix(
     if subset_idxs is None:
         raise b.unsupported("in its first version")
     points = b.Slice(b.Reshape(landmarks, [-1, 3]), starts=[0], ends=[2], axes=[1])
-    left, right = (b.Gather(points, np.int64([i])) for i in (left_rotation_idx, right_rotation_idx))
+    left, right = (b.Gather(points, b.vector(i)) for i in (left_rotation_idx, right_rotation_idx))
     # The nudge gives two equal points the angle 0, as atan2 does.
     line = b.Add(b.Sub(right, left), [1e-18, 0])
     cos, sin = math.cos(target_rotation_radians), math.sin(target_rotation_radians)
