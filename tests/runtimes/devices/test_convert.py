@@ -1,0 +1,139 @@
+"""Whole conversions for each real runtime. The test itself then loads what was written."""
+
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfit
+from onnxfit.errors import OnnxfitError, RunnerError, VerificationError
+from tests.runtimes import installed
+from tests.support import normal, relative_error, run
+
+LAYERS = "(float[4, 32] x) => (float[4, 8] y) { h = MatMul(x, a)  r = Relu(h)  y = MatMul(r, b) }"
+WEIGHTS = {"a": normal(32, 64), "b": normal(64, 8)}
+FEED = {"x": normal(4, 32)}
+GREATER = "(int32[4] a, int32[4] b) => (bool[4] y) { y = Greater(a, b) }"
+
+
+def error_on(runner, converted, source, feed):
+    with installed.device(runner) as device:
+        return relative_error(device.load(converted).run(feed)["y"], run(source, feed)[0])
+
+
+@pytest.mark.parametrize("target", ["webgpu", "openvino"])
+def test_the_written_file_ran_on_its_target(target, saved, tmp_path):
+    installed.require(target)
+    source, output = saved(LAYERS, WEIGHTS), tmp_path / "out.onnx"
+
+    result = onnxfit.convert(source, output, target=target, precision="fp16", data=FEED)
+
+    assert result.evidence == "ran"
+    assert 1e-5 < error_on(target, output, source, FEED) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("text", "weights"),
+    [
+        ("(float[1, 8192] x) => (float[1, 1] y) { y = ReduceMean<axes = [1]>(x) }", {}),
+        (
+            "(float[1, 8192] x) => (float[1, 1] y) { y = MatMul(x, w) }",
+            {"w": np.full((8192, 1), 0.01, np.float32)},
+        ),
+    ],
+    ids=["a sum that overflows", "a sum that stalls"],
+)
+def test_webgpu_gets_long_sums_right(text, weights, saved, tmp_path):
+    installed.require("webgpu")
+    source, output = saved(text, weights), tmp_path / "out.onnx"
+    feed = {"x": 100 + normal(1, 8192)}
+
+    result = onnxfit.convert(source, output, target="webgpu", precision="fp16", data=feed)
+
+    assert result.evidence == "ran"
+    assert error_on("webgpu", output, source, feed) < 1e-2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Vulkan's drivers can be hidden")
+def test_webgpu_with_no_adapter_simulates_and_says_so(saved, tmp_path, monkeypatch):
+    installed.require("webgpu")
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(tmp_path / "none.json"))
+    source, options = saved(LAYERS, WEIGHTS), {"target": "webgpu", "precision": "fp16"}
+
+    result = onnxfit.convert(source, tmp_path / "out.onnx", **options)
+
+    assert result.evidence == "simulated"
+    assert any("no adapter" in note for note in result.notes)
+    with pytest.raises(VerificationError, match="--require"):
+        onnxfit.convert(source, tmp_path / "strict.onnx", require="ran", **options)
+    assert not (tmp_path / "strict.onnx").exists()
+
+
+def test_openvino_writes_ir_and_gives_the_hint(saved, tmp_path):
+    installed.require("openvino")
+    source, folder = saved(LAYERS, WEIGHTS), tmp_path / "ir"
+    folder.mkdir()
+
+    result = onnxfit.convert(source, folder / "model.xml", target="openvino", precision="fp16")
+
+    assert result.evidence == "ran"
+    assert any("INFERENCE_PRECISION_HINT=f32" in note for note in result.notes)
+    assert sorted(path.name for path in folder.iterdir()) == ["model.bin", "model.xml"]
+    assert (folder / "model.bin").stat().st_size == 2 * sum(w.size for w in WEIGHTS.values())
+    assert error_on("openvino", folder / "model.xml", source, FEED) < 1e-2
+
+
+def test_openvino_takes_bfloat16_ports(saved, tmp_path):
+    installed.require("openvino")
+    options = {"target": "openvino", "precision": "bf16", "io": "narrow"}
+
+    result = onnxfit.convert(saved(LAYERS, WEIGHTS), tmp_path / "out.onnx", **options)
+
+    assert result.evidence == "ran"
+    (port,) = onnx.load(tmp_path / "out.onnx").graph.input
+    assert port.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16
+
+
+def test_an_integer_comparison_compiles_for_myriad_only_after_conversion(saved, tmp_path):
+    source, output = saved(GREATER), tmp_path / "out.onnx"
+    feed = {"a": np.int32([2049, 2048, 2048, -7]), "b": np.int32([2048, 2049, 2048, -8])}
+
+    result = onnxfit.convert(
+        source, output, target="myriad", target_python=installed.myriad_python(), data=feed
+    )
+
+    assert result.evidence == "compiled"
+    assert run(output, feed)[0].tolist() == [True, False, False, True]
+    with installed.device("myriad") as device:
+        assert device.load(output).output_shapes == {"y": (4,)}
+        with pytest.raises(RunnerError, match="has type S32"):
+            device.load(source)
+
+
+def test_myriad_gets_ir_that_the_old_release_reads(saved, tmp_path):
+    source = saved(
+        "(float[n, 3, 8, 8] x) => (float[n, 4, 6, 1] y)"
+        " { c = Conv(x, w)  h = HardSwish(c)  y = ReduceMean(h, axes) }",
+        {"w": normal(4, 3, 3, 3), "axes": np.array([3])},
+        opset=18,
+    )
+    options = {"target": "myriad", "target_python": installed.myriad_python(), "shape": {"n": 1}}
+
+    result = onnxfit.convert(source, tmp_path / "model.xml", **options)
+
+    assert result.evidence == "compiled"
+    with installed.device("myriad") as device:
+        assert device.load(tmp_path / "model.xml").output_shapes == {"y": (1, 4, 6, 1)}
+
+
+def test_myriad_without_its_python_simulates_and_refuses_ir(saved, tmp_path):
+    source = saved(LAYERS, WEIGHTS)
+
+    with pytest.raises(OnnxfitError, match="--target-python"):
+        onnxfit.convert(source, tmp_path / "model.xml", target="myriad")
+    assert list(tmp_path.iterdir()) == [source]
+
+    result = onnxfit.convert(source, tmp_path / "model.onnx", target="myriad")
+    assert result.evidence == "simulated"
+    assert any("--target-python" in note for note in result.notes)
