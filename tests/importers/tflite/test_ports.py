@@ -84,6 +84,12 @@ def test_dynamic_sizes_are_named():
     assert graph.inputs[0].shape == graph.outputs[0].shape == ["batch", "audio_dim1", 3]
 
 
+def test_stale_inner_shapes_do_not_fix_a_dynamic_batch():
+    net = Net()
+    y = net.op("RELU", [net.input(normal(1, 3), dynamic=[0])], outputs=net.tensor(shape=(1, 3)))
+    assert net.check(y, steps=[[normal(2, 3)]]).graph.outputs[0].shape == ["batch", 3]
+
+
 def test_the_scales_of_ports_are_reported():
     net = Net()
     x = net.input(integers(3), quant=(0.5, -3), name="x")

@@ -119,6 +119,13 @@ def test_dynamic_range(name):
     assert stored_types(net.check(y, tolerance=2e-2)) == {ir.DataType.INT8}
 
 
+def test_dynamic_range_weights_that_are_labelled_unsigned():
+    net = Net()
+    weights = net.const(integers(6, 4, low=-127).view(np.uint8), quant=(0.01, 0))
+    y = layer(net, "FULLY_CONNECTED", net.input(normal(3, 4)), weights, normal(6))
+    net.check(y, tolerance=2e-2)
+
+
 def packed(nibbles):
     flat = nibbles.ravel().view(np.uint8) & 15
     return flat[::2] | flat[1::2] << 4

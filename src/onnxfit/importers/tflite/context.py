@@ -13,7 +13,7 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, constant_tensor
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.shapes import dims, rank, static_shape
-from onnxfit.graph.tensors import Array, derived
+from onnxfit.graph.tensors import INLINE_BYTES, Array, derived
 from onnxfit.importers.tflite.model import Operator, Quantization, Tensor
 
 if TYPE_CHECKING:
@@ -231,12 +231,14 @@ class Context(Builder):
         self, op_type: str, value: Value, quantization: Quantization, dtype: ir.DataType
     ) -> Value:
         def parameter(name: str, array: Array) -> Value:
-            key = (array.dtype, array.shape, array.tobytes())
+            is_small = array.nbytes <= INLINE_BYTES
+            key = (array.dtype, array.shape, array.tobytes() if is_small else (quantization, name))
             return self.shared(key, f"{self.prefix}/{name}", lambda: array)
 
         scale = self.cast(parameter("scale", quantization.scale), FLOAT)
         zero_point = None
-        if not quantization.block_size or quantization.zero_point.any():
+        # Runtimes want the zero points of an integer kernel spelled out, but for its bias.
+        if not (quantization.block_size or dtype == INT32) or quantization.zero_point.any():
             zero_point = parameter("zero_point", quantization.zero_point.astype(dtype.numpy()))
         axis = quantization.axis if quantization.scale.ndim else None
         block_size = quantization.block_size or None

@@ -41,7 +41,7 @@ def read_model(path: Path) -> Model:
         with path.open("rb") as file:
             if file.read(8)[4:] != b"TFL3":
                 raise InputError(f"{path} is not a TFLite model: it lacks the TFL3 identifier")
-            # The mapping goes with its last view, and no record keeps one.
+            # The mapping is closed when its last view goes.
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return _Reader(path, content).model()
     except OSError as error:

@@ -71,7 +71,7 @@ def _quantization(table: Table, tensor: Tensor, tensors: Sequence[Tensor]) -> Qu
             raise UnsupportedError(f"{tensor.name} has a custom or multi-axis quantisation")
         return _blockwise(details, tensor, tensors)
     scale, zero_point = table.array(2, "<f4"), table.array(3, "<i8")
-    if not scale.any():
+    if not (np.isfinite(scale).all() and scale.any()):
         return None
     if zero_point.size != scale.size:
         zero_point = np.full(scale.shape, zero_point[0] if zero_point.size else 0)
@@ -95,6 +95,10 @@ def _blockwise(table: Table, tensor: Tensor, tensors: Sequence[Tensor]) -> Quant
         data = tensors[index].data if 0 <= index < len(tensors) else None
         if data is None or data.size != math.prod(shape):
             raise Damage(f"{tensor.name} lacks a scale or zero point for each of its blocks")
+        if isinstance(data, MappedTensor) and data.dtype.bitwidth >= 8:
+            # A view of the file, since a large model has gigabytes of them.
+            view = np.frombuffer(table.content, data.dtype.numpy(), data.size, data.offset)
+            return view.reshape(shape)
         return data.numpy().reshape(shape)
 
     scale, zero_points = per_block(table.number(0, "i")), table.number(1, "i")

@@ -77,7 +77,8 @@ class Translator:
             # The converter joins the names of all the nodes that it fused.
             b = Context(self, graph, operator, name.partition(";")[0] or operator.name)
             try:
-                self._translate(b, scope)
+                with np.errstate(all="ignore"):  # Scales are whatever the file says.
+                    self._translate(b, scope)
             except _MALFORMED as error:
                 raise InputError(
                     f"the {operator.name} operator at {b.prefix} is malformed: {error}"
@@ -171,7 +172,11 @@ def _stored_range(activation: str, tensor: Tensor) -> list[int]:
 
 
 def _describe(value: Value, tensor: Tensor) -> None:
-    """Add the sizes that the file knows and inference did not find."""
+    """Add the sizes that the file knows and inference did not find.
+
+    A size that follows a port's stays dynamic: tools that free a model's batch size often leave
+    the inner tensors as they were.
+    """
     if tensor.dims is None:
         return
     declared, found = tensor.carried(tensor.dims), dims(value)
@@ -179,6 +184,6 @@ def _describe(value: Value, tensor: Tensor) -> None:
         value.shape = ir.Shape(declared)
     elif None in found and len(found) == len(declared):
         value.shape = ir.Shape(
-            size if isinstance(size, int) or known is None else known
+            size if isinstance(size, int) or size.value or known is None else known
             for size, known in zip(value.shape, declared, strict=True)
         )

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfit.graph.constants import constant
 from onnxfit.graph.shapes import dims
-from onnxfit.importers.tflite.context import INT32, Context, Value
+from onnxfit.graph.tensors import Array, derived
+from onnxfit.importers.tflite.context import INT32, INT64, Context, Value
 from onnxfit.importers.tflite.model import Quantization
 from onnxfit.importers.tflite.registry import builtin
 from onnxfit.importers.tflite.windows import padded, transposed_convolution
@@ -34,7 +36,8 @@ def conv_2d(
     """Weights are [out, height, width, in], or [1, height, width, out] if depthwise."""
     perm = [0, 3, 1, 2] if b.operator.name == "CONV_2D" else [3, 0, 1, 2]
     strides, dilations = [stride_h, stride_w], [dilation_h_factor, dilation_w_factor]
-    return _convolve(b, x, b.transpose(weights, perm), bias, padding, strides, dilations)
+    weights = b.transpose(_real_weights(b, weights), perm)
+    return _convolve(b, x, weights, bias, padding, strides, dilations)
 
 
 @builtin("CONV_3D")
@@ -107,8 +110,8 @@ def fully_connected(
     """Weights are [out, in]. The input is cut into rows of that length, whatever its shape."""
     if weights_format != "DEFAULT":
         raise b.unsupported("with shuffled weights")
-    depth, bias = b.dims(weights)[1], _real_bias(b, bias, 0)
-    rows = x
+    weights, bias = _real_weights(b, weights), _real_bias(b, bias, 0)
+    rows, depth = x, b.dims(weights)[1]
     if depth is None:
         rows = b.Reshape(x, b.vector(-1, b.sizes(weights, 1)))
     elif (dims(x) or [])[1:] != [depth]:
@@ -176,6 +179,20 @@ def _spread(
     return b.channels_last(y)
 
 
+def _real_weights(b: Context, weights: Value) -> Value:
+    """The first dynamic-range models labelled their signed weights UINT8."""
+    tensor = b.input(1)
+    data, quantization = tensor.data, tensor.quantization
+    if b.input(0).is_quantized or tensor.type != "UINT8" or data is None or quantization is None:
+        return weights
+    signed = derived(lambda: data.numpy().view(np.int8), ir.DataType.INT8, tensor.shape)
+    return b.dequantize(b.const(signed), _symmetric(quantization.scale))
+
+
+def _symmetric(scale: Array) -> Quantization:
+    return Quantization(scale, np.zeros(scale.shape, np.int32))
+
+
 def _real_bias(b: Context, bias: Value | None, source: int) -> Value | None:
     """LiteRT adds an integer bias to the accumulator, whatever scale the file gives it."""
     if bias is None:
@@ -183,10 +200,9 @@ def _real_bias(b: Context, bias: Value | None, source: int) -> Value | None:
     if b.rank(bias) != 1:
         bias = b.reshape(bias, [-1])
     activations, weights = b.input(source).quantization, b.input(1).quantization
-    if activations is None or weights is None:
+    if activations is None or weights is None or bias.dtype not in (INT32, INT64):
         return bias
-    scale = np.asarray(activations.scale * weights.scale)
-    return b.dequantize(bias, Quantization(scale, np.zeros(scale.shape, np.int32)))
+    return b.dequantize(bias, _symmetric(np.asarray(activations.scale * weights.scale)))
 
 
 def _biased(b: Context, bias: Value | None, product: Callable[[Value | None], Value]) -> Value:
