@@ -51,8 +51,10 @@ class Translator:
         """What operators leave for later ones, such as the contents of a hash table."""
         self._depth = self._count = 0
 
-    def call(self, graph: ir.Graph, index: int, arguments: Sequence[Any]) -> list[Any]:
-        """Translate a whole subgraph into a graph, and return its outputs."""
+    def call(
+        self, graph: ir.Graph, index: int, arguments: Sequence[Any], wanted: Sequence[Tensor] = ()
+    ) -> list[Any]:
+        """Translate a whole subgraph into a graph, and return its outputs or other tensors."""
         subgraph = self.source.subgraphs[index]
         if self._depth == MOST_NESTING:
             raise InputError(f"subgraphs call themselves, or nest more than {MOST_NESTING} deep")
@@ -61,7 +63,7 @@ class Translator:
         self.run(graph, subgraph.operators, scope)
         self._depth -= 1
         b = self.context(graph, subgraph.name or "subgraph")
-        return [self.stored(b, scope, tensor) for tensor in subgraph.outputs]
+        return [self.stored(b, scope, tensor) for tensor in wanted or subgraph.outputs]
 
     def context(self, graph: ir.Graph, prefix: str) -> Context:
         """Return a builder for nodes that belong to no operator."""
