@@ -179,6 +179,7 @@ def _exact_uses(survey: Survey) -> Iterator[tuple[ir.Node, Sequence[ir.Value], s
     for node in survey.nodes:
         result = tensor_type(node.outputs[0]) if node.outputs else None
         to_integer = node.op_type == "Cast" and result is not None and result.is_integer()
+        to_integer |= node.meta.get("whole_numbers", False)  # The legaliser made integers floats.
         if purpose := "a whole number" if to_integer else _PURPOSES.get(node.op_type):
             if floats := _floats(node):
                 yield node, floats, purpose, True
