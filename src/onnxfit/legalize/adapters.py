@@ -1,12 +1,13 @@
 """The operators whose meaning changed between opsets in ways that their schemas do not show.
 
-An adapter edits the node and returns None, or returns the values that take the place of its outputs.
+An adapter edits the node and returns None, or returns the values that replace its outputs.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -58,8 +59,11 @@ def _reduce(move: Move) -> Results:
 def _clip(move: Move) -> Results:
     if not move.falls_below(11):
         return None
-    if not any(isinstance(move.setting(bound), ir.Value) for bound in ("min", "max")):
+    bounds = [move.setting(name) for name in ("min", "max") if move.input(name) is not None]
+    if not any(isinstance(bound, ir.Value) for bound in bounds) and bounds == sorted(bounds):
         return None
+    if move.b.opset < 8:
+        raise CannotMove("these bounds need Max and Min, which broadcast only from opset 8")
     x = move.data
     for op_type, name in (("Max", "min"), ("Min", "max")):
         if (bound := move.input(name)) is not None:
@@ -124,7 +128,7 @@ def _reshape(move: Move) -> Results:
         return None
     b, shape = move.b, move.setting("shape")
     no_zeros = isinstance(shape, list) and 0 not in shape
-    if no_zeros or math.prod(static_shape(move.data) or [0]):
+    if no_zeros or all(dims(move.data) or [None]):
         move.set("allowzero", None)
         return None
     lengths = static_shape(move.input("shape"))
@@ -143,9 +147,9 @@ def _dropout(move: Move) -> Results:
             raise CannotMove("training_mode needs opset 12")
         move.set("ratio", None)
         move.set("training_mode", None)
-    if move.rises_to(10) or move.falls_below(10):
+    if move.rises_to(10) or move.falls_below(10) or move.falls_below(12):
         if any(map(is_used, move.node.outputs[1:])):
-            raise CannotMove("the type of its mask changes at opset 10")
+            raise CannotMove("its mask changed its type at opset 10, and its meaning at 12")
         move.node.resize_outputs(1)
     return None
 
@@ -245,8 +249,27 @@ def _quantization(move: Move) -> Results:
 
 
 def _scatter(move: Move) -> Results:
-    if move.falls_below(18) and move.setting("reduction") in ("max", "min"):
-        raise CannotMove(f"reduction={move.setting('reduction')!r} needs opset 18")
+    reduction = move.setting("reduction")
+    if move.falls_below(needed := {"max": 18, "min": 18, "mean": 29}.get(reduction, 0)):
+        raise CannotMove(f"reduction={reduction!r} needs opset {needed}")
+    return None
+
+
+def _pool(move: Move) -> Results:
+    """From opset 22, ``ceil_mode`` leaves out a last window that would start in the padding."""
+    if move.falls_below(22) and move.setting("ceil_mode") and (sizes := dims(move.data)):
+        count = len(sizes) - 2
+        pads = move.setting("pads") or [0] * 2 * count
+        strides, dilations = (
+            move.setting(name) or [1] * count for name in ("strides", "dilations")
+        )
+        for axis, (size, window) in enumerate(
+            zip(sizes[2:], move.setting("kernel_shape"), strict=True)
+        ):
+            if size is not None:
+                room = size + pads[axis] + pads[axis + count] - (window - 1) * dilations[axis] - 1
+                if math.ceil(room / strides[axis]) * strides[axis] >= size + pads[axis]:
+                    raise CannotMove("below opset 22 its ceil_mode would add a window")
     return None
 
 
@@ -298,7 +321,7 @@ def _scan_each_of_batch(move: Move) -> Results:
 
 
 def _take_body(
-    b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None], **directions: object
+    b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None], **directions: Any
 ) -> ir.Node:
     settings = {name: node.attributes.pop(name).value for name in ("body", "num_scan_inputs")}
     scan = b.node("Scan", *inputs, outputs=len(node.outputs), **settings, **directions)
@@ -316,6 +339,7 @@ ADAPTERS: dict[str, Callable[[Move], Results]] = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantization),
     **dict.fromkeys(("Resize", "Upsample"), adapt_resize),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "BatchNormalization": _batch_normalization,
     "Clip": _clip,
     "DFT": _dft,

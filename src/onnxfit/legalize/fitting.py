@@ -13,12 +13,15 @@ from onnxfit.graph.edit import is_used, remove_node, replace_node
 from onnxfit.graph.names import name_of
 from onnxfit.graph.schemas import schema_of, type_string
 from onnxfit.graph.scopes import owner
+from onnxfit.graph.shapes import infer_outputs
+from onnxfit.graph.sizes import elements
 from onnxfit.legalize.functions import expand_function
 from onnxfit.legalize.lowerings import LOWERINGS
 from onnxfit.legalize.lowerings.registry import Lowering
 from onnxfit.legalize.ranges import Ranges
 from onnxfit.legalize.retyping import retype, retypings, types_of
-from onnxfit.targets.profile import element_name
+from onnxfit.simplify.fold import fold_constants, fold_elements
+from onnxfit.targets.profile import element_name, has_function_body
 
 Accepts = Callable[[ir.Node, Mapping[str, str]], bool]
 """Whether a node would do, were its types these."""
@@ -38,6 +41,13 @@ class Fitter:
     def fits(self, node: ir.Node) -> bool:
         return self._accepts(node, types_of(node, schema_of(self._model, node)))
 
+    def body_fits(self, node: ir.Node) -> bool:
+        """Say whether a node's function body is accepted just as it is."""
+        schema = schema_of(self._model, node)
+        if schema is None or not has_function_body(schema, self._model.opset_imports[node.domain]):
+            return False
+        return self._attempt(node, expand_function, self.fits, keep=False) is not None
+
     def replace(self, node: ir.Node, *, keep: bool = True) -> str | None:
         """Replace a node and say how, or return None. Without ``keep``, only say how."""
         types = types_of(node, schema_of(self._model, node))
@@ -46,11 +56,25 @@ class Fitter:
         self._under_way.append((node.op_type, types))
         try:
             for how, build in self._candidates(node, types):
-                if (made := self._attempt(node, build, keep)) is not None:
+                if (made := self._attempt(node, build, self._make_fit, keep=keep)) is not None:
                     return how or f"lowered to {', '.join(made) or 'nothing'}"
         finally:
             self._under_way.pop()
         return None
+
+    def _make_fit(self, node: ir.Node) -> bool:
+        return self._fold(node) or self.fits(node) or self.replace(node) is not None
+
+    def _fold(self, node: ir.Node) -> bool:
+        """A lowering's arithmetic on constants and static shapes needs no kernel."""
+        if not infer_outputs(self._model, node):
+            return False
+        numbers = elements(node.outputs[0])
+        known = fold_elements(self._model, node, numbers) if numbers else None
+        folded = known or fold_constants(self._model, node)
+        if folded is not None:
+            replace_node(self._model, node, *([folded] if isinstance(folded, ir.Value) else folded))
+        return folded is not None
 
     def _candidates(self, node: ir.Node, types: dict[str, str]) -> Iterator[tuple[str, Lowering]]:
         schema = schema_of(self._model, node)
@@ -69,7 +93,9 @@ class Fitter:
                 how = f"run in {names}, which holds every value that it can meet"
                 yield how, partial(retype, schema=schema, retyping=retyping)
 
-    def _attempt(self, node: ir.Node, build: Lowering, keep: bool) -> list[str] | None:
+    def _attempt(
+        self, node: ir.Node, build: Lowering, settle: Callable[[ir.Node], bool], *, keep: bool
+    ) -> list[str] | None:
         """Return the operators that take the node's place, or None if they do not all fit."""
         draft = ir.Graph([], [], nodes=[])
         try:
@@ -82,7 +108,7 @@ class Fitter:
         fitted = (
             results is not None
             and not any(map(is_used, node.outputs[len(results) :]))
-            and all(self.fits(new) or self.replace(new) for new in list(draft))
+            and all(map(settle, list(draft)))
         )
         made, results = list(draft), list(holder.inputs)
         holder.resize_inputs(0)

@@ -35,8 +35,6 @@ def expand_function(b: Builder, node: ir.Node) -> list[ir.Value | None] | None:
         attributes = _resolve(step, {**defaults, **node.attributes})
         results: Sequence[ir.Value | None] | None = _shortcut(b, step.op_type, inputs, attributes)
         if results is None:
-            if any(each.type == ir.AttributeType.GRAPH for each in attributes.values()):
-                return None
             try:
                 added = _add(b, step, inputs, attributes, written_for)
                 results = restate(b.model, added, written_for)
@@ -65,7 +63,8 @@ def _body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> onnx.Functio
         except (RuntimeError, ValueError):  # It has no body for these attributes.
             return None
     body = onnx.FunctionProto.FromString(data)
-    return body if body.node else None
+    branches = any(each.HasField("g") for step in body.node for each in step.attribute)
+    return body if body.node and not branches else None
 
 
 def _resolve(step: onnx.NodeProto, given: Mapping[str, ir.Attr]) -> dict[str, ir.Attr]:

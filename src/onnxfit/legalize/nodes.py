@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import onnx_ir as ir
 
-from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import constant_tensor
-from onnxfit.graph.edit import remove_unused, replace_value
+from onnxfit.graph.edit import remove_unused
+from onnxfit.graph.kinds import MEASURERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes, fed_inputs
@@ -18,7 +18,12 @@ from onnxfit.graph.shapes import static_shape
 from onnxfit.legalize.fitting import Fitter
 from onnxfit.legalize.misfit import Misfit, refusal, spell_types
 from onnxfit.legalize.opsets import move_to_opset
-from onnxfit.legalize.ranges import is_whole
+from onnxfit.legalize.quirks import (
+    compare_bool_outputs,
+    count_indices_from_front,
+    maybe_negative_indices,
+    raw_bool_outputs,
+)
 from onnxfit.targets import Profile, load_profile
 from onnxfit.targets.profile import open_slots
 
@@ -36,10 +41,10 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
     if (opset := _nearest_opset(model, profile)) is not None:
         changes.append(f"Moved from opset {model.opset_imports['']} to {opset} for {profile.name}.")
         move_to_opset(model, opset)
-    if profile.accepts_unlisted and not profile.operators and not profile.compares_bool_outputs:
-        nodes = []
-    else:
-        nodes = all_nodes(model.graph)
+    if count_indices_from_front(model, profile):
+        changes.append(f"Indices are kept from being negative, as {profile.name} needs.")
+    takes_all = profile.accepts_unlisted and not profile.operators
+    nodes = [] if takes_all else all_nodes(model.graph)
     target, done = _Target(model, profile, planned), Counter[tuple[str, str]]()
     for node in filter(target.lacks, nodes):
         title = _title(model, node)
@@ -51,13 +56,11 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
         raise refusal(f"the model cannot fit the target {profile.name}", stuck)
     for (title, how), count in done.items():
         changes.append(f"{title}, {count} node{'s' if count > 1 else ''}: {how}.")
-    for output in _raw_bool_outputs(model, profile):
-        b = Builder(model, prefix=name_of(output))
-        replace_value(model, output, b.Greater(b.cast(output, ir.DataType.FLOAT), 0.5))
-        changes.append("Boolean outputs now come from a float comparison.")
+    if compare_bool_outputs(model, profile):
+        changes.append(f"Boolean outputs come from a float comparison, as {profile.name} needs.")
     if done:
         remove_unused(model)
-    return list(dict.fromkeys(changes))
+    return changes
 
 
 def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
@@ -83,9 +86,13 @@ def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
             fix = _hopeless(model, node, profile).fix
         cause = f"{profile.name} lacks {_title(model, node)}"
         found.append(Misfit(name_of(node), cause, fix, target.runs_on_cpu(node)))
-    cause = f"{profile.name} gives a boolean output only from a float comparison"
-    outputs = _raw_bool_outputs(model, profile)
-    return found + [Misfit(name_of(output), cause, f"{convert} adds one") for output in outputs]
+    for node in maybe_negative_indices(model, profile):
+        cause = f"its indices may be negative, which {profile.name} reads wrongly"
+        found.append(Misfit(name_of(node), cause, f"{convert} counts them from the front"))
+    for output in raw_bool_outputs(model, profile):
+        cause = f"{profile.name} gives a boolean output only from a float comparison"
+        found.append(Misfit(name_of(output), cause, f"{convert} adds one"))
+    return found
 
 
 class _Target:
@@ -102,6 +109,8 @@ class _Target:
     def lacks(self, node: ir.Node) -> bool:
         if self._device.fits(node):
             return False
+        if self._profile.expands_functions and not self.runs_on_cpu(node):
+            return not self._device.body_fits(node)
         # ONNX Runtime keeps shape arithmetic on the CPU on purpose, and folds constants there.
         return not (node in self._on_shapes and self.runs_on_cpu(node))
 
@@ -125,6 +134,7 @@ class _Target:
         if schema is None:
             # ONNX Runtime takes operators of the user's own from a library.
             return profile.provider is not None and node.domain not in ("", "com.microsoft")
+        stand_ins: Mapping[str, Sequence[str]]
         if self._planned:
             stand_ins = dict.fromkeys(_PLANNED, _PLANNED)
         elif profile.provider == "CPUExecutionProvider":  # It widens float16 nodes by itself.
@@ -144,7 +154,7 @@ def _shape_arithmetic(model: ir.Model) -> set[ir.Node | None]:
     """Return the nodes that compute from shapes and constants alone."""
     found: set[ir.Node | None] = set()
     for node in all_nodes(model.graph):
-        if node.op_type in ("Shape", "Size") or all(
+        if node.op_type in MEASURERS or all(
             value is None or constant_tensor(value) is not None or value.producer() in found
             for value in node.inputs
         ):
@@ -169,17 +179,6 @@ def _dynamic_inputs(model: ir.Model, profile: Profile) -> list[Misfit]:
         for value in fed_inputs(model.graph)
         if profile.static_shapes and static_shape(value) is None
     ]
-
-
-def _raw_bool_outputs(model: ir.Model, profile: Profile) -> list[ir.Value]:
-    def is_raw(node: ir.Node | None) -> bool:
-        if node is None or node.op_type == "Cast":
-            return False
-        compares = node.op_type in ("Equal", "Greater", "Less")
-        return not compares or any(is_whole(value.dtype) for value in node.inputs if value)
-
-    outputs = dict.fromkeys(model.graph.outputs) if profile.compares_bool_outputs else {}
-    return [v for v in outputs if v.dtype == ir.DataType.BOOL and is_raw(v.producer())]
 
 
 def _title(model: ir.Model, node: ir.Node) -> str:

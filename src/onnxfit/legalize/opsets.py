@@ -9,11 +9,12 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError
+from onnxfit.graph.constants import attribute
 from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.names import name_of
 from onnxfit.graph.schemas import Schema, find_schema
 from onnxfit.graph.scopes import all_nodes
-from onnxfit.graph.shapes import static_shape
+from onnxfit.graph.shapes import rank, static_shape
 from onnxfit.legalize.fitting import Fitter
 from onnxfit.legalize.misfit import Misfit, refusal, spell_types
 from onnxfit.legalize.move import CannotMove
@@ -68,10 +69,25 @@ def _exists(source: int, opset: int, node: ir.Node, types: Mapping[str, str]) ->
         return opset > source
     if found[1].since == old.since:
         return True
-    quantizes = node.op_type in ("QuantizeLinear", "DequantizeLinear")
-    if quantizes and opset < 13 <= source and static_shape(node.inputs[1]) not in ((), (1,)):
-        return False
-    return _takes(old, found[1], node, types)
+    needed = _opset_needed(node)
+    return not opset < needed <= source and _takes(old, found[1], node, types)
+
+
+def _opset_needed(node: ir.Node) -> int:
+    """Return the opset below which a node needs a lowering, for using its operator as it does."""
+    match node.op_type:
+        case "QuantizeLinear" | "DequantizeLinear" if static_shape(node.inputs[1]) not in (
+            (),
+            (1,),
+        ):
+            return 13
+        case "GRU" | "LSTM" | "RNN" if attribute(node, "layout"):
+            return 14
+        case "Gemm" if rank(node.inputs[0]) not in (2, None):
+            return 29
+        case "MeanVarianceNormalization":
+            return 29
+    return OLDEST_OPSET
 
 
 def _takes(old: Schema, new: Schema, node: ir.Node, types: Mapping[str, str]) -> bool:

@@ -10,14 +10,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, constant_tensor, operand
+from onnxfit.graph.kinds import MEASURERS, MOVERS
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.graph.tensors import chunks
 
-SELECTING = frozenset(
-    """Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Max
-    MaxPool Min ReduceMax ReduceMin Reshape ReverseSequence Slice SpaceToDepth Split Squeeze Tile
-    TopK Transpose Unsqueeze Where""".split()  # noqa: SIM905
-)
+SELECTING = MOVERS | {"Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "TopK"}
 """Operators whose first output holds only values that are among their data."""
 
 _DATA_INPUTS = {"Concat": slice(None), "Max": slice(None), "Min": slice(None), "Where": slice(1, 3)}
@@ -104,7 +101,7 @@ class Ranges:
         sizes = static_shape(node.inputs[0])
         if (node.op_type, value.index()) in _POSITIONS:
             return ANYTHING if sizes is None else Span(0, max(sizes, default=0))
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type in MEASURERS:
             largest = max(*sizes, math.prod(sizes), 0) if sizes else math.inf
             return Span(0, largest)
         if node.op_type == "ConstantOfShape" and (fill := attribute(node, "value")) is not None:

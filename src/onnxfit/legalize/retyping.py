@@ -12,7 +12,7 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.names import fresh_name
 from onnxfit.graph.schemas import Schema, type_string
-from onnxfit.graph.shapes import static_shape
+from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.graph.tensors import derived
 from onnxfit.legalize.ranges import SELECTING, Ranges, Span, capacity, is_whole, union
 from onnxfit.targets.profile import open_slots
@@ -85,12 +85,17 @@ def _holders(
         sizes, floats = static_shape(node.inputs[0]), False
         if sizes and max(sizes) < span.magnitude:
             span = Span(-max(sizes), max(sizes))
+    elif op_type in ("ReduceMax", "ReduceMin") and 0 in (dims(values[0]) or ()):
+        return []  # The extreme of nothing is a limit of the type.
     elif op_type in _BY_VALUE or (op_type == "Pow" and not results):
         floats = True
     elif op_type in _WRAPPING:
         floats = all(capacity(dtype).holds(ranges.unwrapped(value)) for value in results)
     elif op_type == "Cast":
-        floats = not (node.outputs[0].dtype or dtype).is_integer()
+        result = (
+            node.outputs[0].dtype or dtype
+        )  # An integer that does not fit wraps; a float need not.
+        floats = not result.is_integer() or capacity(result).holds(span)
     elif op_type in _INTEGERS_ONLY:
         floats = False
     else:
@@ -119,6 +124,11 @@ def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> lis
     name = fresh_name(b.model, f"{node.name}/retyped")
     copy = ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name)
     b.graph.append(copy)
+    # The precision planner must not narrow what stands for integers.
+    before = [
+        values[0].dtype for name, values in typed_values(node, schema).items() if name in retyping
+    ]
+    copy.meta["whole_numbers"] = any(d is not None and d.is_integer() for d in before)
     return [
         b.cast(new, old.dtype) if old.dtype and new.name else new
         for old, new in zip(node.outputs, outputs, strict=True)

@@ -40,6 +40,7 @@ _SETTINGS: dict[str, type] = {
     "falls_back": bool,
     "expands_functions": bool,
     "compares_bool_outputs": bool,
+    "negative_indices": bool,
     "accepts_unlisted": bool,
 }
 _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}
@@ -67,7 +68,9 @@ def parse_profile(text: str, origin: str, *, check_operators: bool = True) -> Pr
     try:
         document = tomllib.loads(text)
         _check_format(document.pop("format", None))
-        tables = {key: document.pop(key) for key in ("operators", "domains") if key in document}
+        tables: dict[str, Any] = {
+            key: document.pop(key) for key in ("operators", "domains") if key in document
+        }
         operators = _operators(tables, check_operators)
         return Profile(
             **{"accepts_unlisted": not tables, **_settings(document)}, operators=operators
@@ -119,6 +122,8 @@ def _operators(tables: Mapping[str, Any], check: bool) -> Operators:
     for domain, (section, table) in sections.items():
         for op_type, entry in _expect(section, table, dict).items():
             key = f"{section}.{op_type}"
+            if op_type in _SETTINGS and not domain:
+                raise _Mistake(key, "this is a setting, so it goes above [operators]")
             entries = entry if isinstance(entry, list) else [] if entry is False else [entry]
             operators[domain, op_type] = [_kernel(key, each) for each in entries]
             if check and not domain:
@@ -136,6 +141,8 @@ def _kernel(key: str, entry: Any) -> Kernel:
     bounds = {k: _count(f"{key}.{k}", entry.pop(k)) for k in ("since", "until") if k in entry}
     if bounds.get("since", 0) > bounds.get("until", float("inf")):
         raise _Mistake(f"{key}.since", f"is above until, {bounds['until']}")
+    if key.startswith("domains") and not all(isinstance(words, str) for words in entry.values()):
+        raise _Mistake(key, 'expected types; a domain with dots goes in quotes: [domains."a.b"]')
     types = {
         MAIN if name == "types" else name: _types(f"{key}.{name}", words)
         for name, words in entry.items()
@@ -159,7 +166,11 @@ def _check_operator(key: str, op_type: str, kernels: Iterable[Kernel]) -> None:
         if near := difflib.get_close_matches(op_type.lower(), known, 1, 0.85):
             raise _Mistake(key, f"unknown operator; did you mean {known[near[0]]}?")
         return
-    if named := {name for kernel in kernels for name in kernel.types if name != MAIN}:
+    # Before ONNX defined an operator, a vendor may have, with type parameters of its own.
+    standard = [
+        kernel for kernel in kernels if onnx.defs.has(op_type, kernel.until or NEWEST_OPSET)
+    ]
+    if named := {name for kernel in standard for name in kernel.types if name != MAIN}:
         parameters = {
             constraint.type_param_str
             for opset in range(1, NEWEST_OPSET + 1)
@@ -231,4 +242,5 @@ def _key(name: str) -> str:
 
 
 def _literal(value: str | int) -> str:
-    return json.dumps(value, ensure_ascii=False)  # TOML spells these as JSON does.
+    # TOML spells these as JSON does, but for the delete character.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

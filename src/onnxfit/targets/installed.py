@@ -50,7 +50,11 @@ class InstalledKernels(Mapping[tuple[str, str], Sequence[Kernel]]):
 def _ask(provider: str) -> Sequence[Record]:
     if _ONLY_THE_CPU.issuperset(kernel_list.available_providers()):
         return kernel_list.list_kernels(provider)
-    # Listing loads every provider, and one whose drivers are missing takes the process down.
+    return ask_child(provider)
+
+
+def ask_child(provider: str) -> Sequence[Record]:
+    """Listing loads every provider, and one whose drivers are missing takes the process down."""
     command = [sys.executable, "-P", kernel_list.__file__, provider]
     try:
         finished = subprocess.run(command, capture_output=True, check=True, timeout=_SECONDS)

@@ -64,6 +64,8 @@ class Profile:
     """An operator with no kernel runs as its function body, if ONNX gives it one."""
     compares_bool_outputs: bool = False
     """A boolean graph output must come from a float comparison or a Cast."""
+    negative_indices: bool = True
+    """Gather and its kin count a negative index from the end, as ONNX says."""
     accepts_unlisted: bool = False
     """An operator that is not in ``operators`` is accepted, in all the types of its schema."""
     operators: Operators = field(default_factory=dict, repr=False, hash=False)
@@ -89,7 +91,7 @@ class Profile:
         if kernels is None and self.accepts_unlisted:
             return True
         kernels = [kernel for kernel in kernels or () if kernel.covers(opset)]
-        if not kernels and self.expands_functions and schema and _has_body(schema, opset):
+        if not kernels and self.expands_functions and schema and has_function_body(schema, opset):
             # A body is mostly arithmetic, in the type of the operator's data.
             kind = types.get(main_parameter(schema))
             return kind not in _FLOATS or self.accepts("", "Mul", opset, {"T": kind or ""})
@@ -126,7 +128,8 @@ def main_parameter(schema: Schema) -> str:
     return next(iter(open_slots(schema)), MAIN)
 
 
-def _has_body(schema: Schema, opset: int) -> bool:
+def has_function_body(schema: Schema, opset: int) -> bool:
+    """Say whether ONNX defines an operator by others, at this opset."""
     kinds = ("function_opset_versions", "context_dependent_function_opset_versions")
     return any(since <= opset for kind in kinds for since in getattr(schema.standard, kind, ()))
 

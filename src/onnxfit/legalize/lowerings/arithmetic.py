@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, operand, scalar, setting
-from onnxfit.legalize.lowerings.registry import Lowered, dtype_of, given, lowers, on_integers
+from onnxfit.graph.constants import attribute, operand, scalar
+from onnxfit.graph.shapes import static_shape
+from onnxfit.graph.tensors import derived
+from onnxfit.legalize.lowerings.registry import (
+    Lowered,
+    dtype_of,
+    given,
+    lowers,
+    on_integers,
+    reduction_settings,
+)
 
 
 @lowers("Abs")
@@ -86,13 +96,33 @@ def clip(b: Builder, node: ir.Node) -> Lowered:
     return x
 
 
+@lowers("CumSum")
+def running_total(b: Builder, node: ir.Node) -> Lowered:
+    """Add the input to itself, shifted by 1, 2, 4 and so on."""
+    x, where = given(node)
+    shape, known = static_shape(x), scalar(where)
+    if shape is None or known is None:
+        return None
+    axis, reverse = int(known) % len(shape), attribute(node, "reverse")
+
+    def shifted(value: ir.Value, by: int) -> ir.Value:
+        sizes = [*shape[:axis], by, *shape[axis + 1 :]]
+        zeros = b.const(derived(lambda: np.zeros(sizes, dtype_of(x).numpy()), dtype_of(x), sizes))
+        start = by if reverse else 0
+        kept = b.Slice(value, starts=[start], ends=[start + shape[axis] - by], axes=[axis])
+        return b.Concat(*((kept, zeros) if reverse else (zeros, kept)), axis=axis)
+
+    result = shifted(x, 1) if attribute(node, "exclusive") and shape[axis] else x
+    for step in range(max(shape[axis] - 1, 0).bit_length()):
+        result = b.Add(result, shifted(result, 2**step))
+    return result
+
+
 @lowers("ReduceMax", "ReduceMin")
 def extreme_of_complement(b: Builder, node: ir.Node) -> Lowered:
     """``-1 - x`` reverses the order of signed integers, and unlike ``-x`` never overflows."""
     x = given(node)[0]
     if not (dtype_of(x).is_integer() and dtype_of(x).is_signed()):
         return None
-    names = ("axes", "keepdims", "noop_with_empty_axes")
-    settings = {name: setting(b.model, node, name) for name in names}
     opposite = "ReduceMin" if node.op_type == "ReduceMax" else "ReduceMax"
-    return b.Sub(-1, b.op(opposite, b.Sub(-1, x), **settings))
+    return b.Sub(-1, b.op(opposite, b.Sub(-1, x), **reduction_settings(b, node)))

@@ -70,7 +70,9 @@ def gemm(b: Builder, node: ir.Node) -> Lowered:
     alpha, beta = attribute(node, "alpha", 1), attribute(node, "beta", 1)
     if on_integers(node) and (alpha, beta) != (1, 1):
         return None
-    left = b.Transpose(left) if attribute(node, "transA") else left
+    if attribute(node, "transA"):
+        order = list(range(rank(left) or 2))
+        left = b.Transpose(left, perm=[*order[:-2], *reversed(order[-2:])])
     right = b.Transpose(right) if attribute(node, "transB") else right
     result = b.MatMul(left, right)
     result = result if alpha == 1 else b.Mul(result, alpha)

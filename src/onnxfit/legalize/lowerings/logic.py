@@ -1,4 +1,4 @@
-"""Comparisons and boolean operators. Integers never pass through a float, and NaN compares false."""
+"""Comparisons and logic. Integers never pass through a float, and NaN compares false."""
 
 from __future__ import annotations
 
@@ -8,7 +8,14 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute
-from onnxfit.legalize.lowerings.registry import Lowered, dtype_of, given, lowers, on_integers
+from onnxfit.legalize.lowerings.registry import (
+    Lowered,
+    dtype_of,
+    given,
+    lowers,
+    on_integers,
+    reduction_settings,
+)
 
 _BOOL, _INT32 = ir.DataType.BOOL, ir.DataType.INT32
 
@@ -67,6 +74,15 @@ def one_but_not_both(b: Builder, node: ir.Node) -> Lowered:
 @lowers("Not")
 def one_minus(b: Builder, node: ir.Node) -> Lowered:
     return b.cast(b.Sub(1, b.cast(given(node)[0], _INT32)), _BOOL)
+
+
+@lowers("ReduceMax", "ReduceMin")
+def any_or_all(b: Builder, node: ir.Node) -> Lowered:
+    """Comparing, unlike a cast back, is also right for what an empty reduction gives."""
+    x = given(node)[0]
+    if x.dtype != _BOOL:
+        return None
+    return b.Greater(b.op(node.op_type, b.cast(x, _INT32), **reduction_settings(b, node)), 0)
 
 
 @lowers("IsNaN")

@@ -82,7 +82,7 @@ def mask_triangle(b: Builder, node: ir.Node) -> Lowered:
     x, offset = given(node)[0], operand(node, 1)
     sizes = dims(x) or [None, None]
     rows, columns = (
-        b.const(np.arange(size))
+        b.const(np.arange(size, dtype=np.int64))
         if (size := sizes[axis]) is not None
         else b.Range(0, b.Gather(b.Shape(x), axis), 1)
         for axis in (-2, -1)

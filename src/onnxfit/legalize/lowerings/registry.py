@@ -8,10 +8,12 @@ lowerings of one operator are tried in the order in which they are defined.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import setting
 from onnxfit.legalize.ranges import is_whole
 
 Lowered = ir.Value | Sequence[ir.Value | None] | None
@@ -38,6 +40,11 @@ def given(node: ir.Node) -> list[ir.Value]:
 
 def on_integers(node: ir.Node) -> bool:
     return is_whole(given(node)[0].dtype)
+
+
+def reduction_settings(b: Builder, node: ir.Node) -> dict[str, Any]:
+    names = ("axes", "keepdims", "noop_with_empty_axes")
+    return {name: setting(b.model, node, name) for name in names}
 
 
 def dtype_of(value: ir.Value) -> ir.DataType:

@@ -1,0 +1,73 @@
+"""ONNX's own operator tests, as models with their inputs and expected outputs."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxfit.graph.normalize import normalize
+from onnxfit.legalize.specimens import operator_tests
+from tests.support import run
+
+RANDOM = re.compile("bernoulli|training_dropout")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    proto: onnx.ModelProto
+    inputs: list
+    outputs: list
+
+    @property
+    def op_type(self):
+        return self.proto.graph.node[0].op_type
+
+    def build(self, constants=True):
+        """Return a fresh model and its feed. With ``constants``, only the first input is fed."""
+        proto = onnx.ModelProto.FromString(self.proto.SerializeToString())
+        proto.ir_version = max(proto.ir_version, 4)
+        feed = dict(zip([port.name for port in proto.graph.input], self.inputs, strict=True))
+        if constants:
+            for name in list(feed)[1:]:
+                proto.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
+            del proto.graph.input[1:]
+        model = ir.from_proto(proto)
+        normalize(model)
+        return model, feed
+
+    def passes(self, model, feed):
+        """Say whether ONNX Runtime gives the expected outputs, or None if it does not run."""
+        model.ir_version = min(model.ir_version, 13)
+        try:
+            actual = run(model, feed)
+        except Exception as error:
+            if "onnxruntime" not in type(error).__module__:
+                raise
+            return None
+        return all(map(_close, actual, self.outputs))
+
+
+def _close(actual, expected):
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if expected.dtype.kind != "f":
+        return np.array_equal(actual, expected)
+    tolerance = 1e-2 if expected.dtype == np.float16 else 1e-3
+    return np.allclose(actual, expected, tolerance, tolerance / 10, equal_nan=True)
+
+
+@cache
+def cases():
+    """Return the tests of one standard node whose values are plain numpy arrays."""
+    return [
+        Case(name, proto, inputs, outputs)
+        for name, proto, inputs, outputs in operator_tests()
+        if not RANDOM.search(name)
+        and all(
+            a.dtype.type.__module__ == "numpy" and a.dtype.kind in "fiub" for a in inputs + outputs
+        )
+    ]
