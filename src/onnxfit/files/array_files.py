@@ -6,6 +6,7 @@ import io
 import math
 import struct
 import tokenize
+import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -94,7 +95,8 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
         raise InputError("its header is damaged, or longer than any that numpy writes")
     header = io.BytesIO(length.to_bytes(4, "little") + stream.read(length))
     try:
-        shape, by_columns, dtype = np.lib.format.read_array_header_2_0(header)
+        with warnings.catch_warnings(action="ignore"):  # numpy remarks on files from Python 2.
+            shape, by_columns, dtype = np.lib.format.read_array_header_2_0(header)
     except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError):
         raise InputError("its header is damaged or cut short") from None
     if dtype.hasobject:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
+import warnings
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -70,9 +71,15 @@ class Normalization:
 
 def _numbers(word: str, text: str) -> tuple[float, ...]:
     try:
-        return tuple(float(Fraction(part) if "/" in part else part) for part in text.split(","))
+        return tuple(_number(*part.split("/", 1)) for part in text.split(","))
     except (ValueError, ZeroDivisionError):
         raise _not_understood(word) from None
+
+
+def _number(numerator: str, denominator: str = "1") -> float:
+    if not math.isfinite(number := float(numerator) / float(denominator)):
+        raise ValueError(number)
+    return number
 
 
 def _not_understood(word: str) -> UsageError:
@@ -87,18 +94,18 @@ def read_image(path: Path, channels: int, height: int | None, width: int | None)
 
     With one size left open the picture keeps its proportions, and with both it keeps its size.
     """
-    from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin
+    from PIL import Image, ImageOps
 
+    too_large = f"{path} has more than the limit of {MOST_PIXELS:,} pixels"
     try:
-        with path.open("rb") as file:
-            # Not Image.open, which warns of large pictures before they can be refused.
-            is_png = file.read(1) == b"\x89"
-            file.seek(0)
-            reader = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
-            stored = reader(file)
-            if stored.width * stored.height > MOST_PIXELS:
-                raise InputError(f"{path} has more than the limit of {MOST_PIXELS:,} pixels")
-            picture = ImageOps.exif_transpose(stored)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")  # Of damaged EXIF, and of size.
+            with Image.open(path, formats=("JPEG", "PNG")) as stored:
+                if stored.width * stored.height > MOST_PIXELS:
+                    raise InputError(too_large)
+                if height and width:  # A photograph decodes much faster at a fraction of its size.
+                    stored.draft(None, (2 * max(height, width),) * 2)
+                picture = ImageOps.exif_transpose(stored)
         if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
             picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
         if picture.has_transparency_data:
@@ -106,6 +113,8 @@ def read_image(path: Path, channels: int, height: int | None, width: int | None)
             if channels < 4:
                 picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
         picture = picture.convert(_MODES[channels])
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"{path} is a damaged image: {error}") from None
     factor = height / picture.height if height else width / picture.width if width else 1

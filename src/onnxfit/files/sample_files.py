@@ -50,8 +50,9 @@ def find_records(data: Sequence[Data], inputs: Sequence[ir.Value]) -> list[Recor
     records: list[Record] = []
     paths: list[Path] = []
     for index, item in enumerate(data):
-        if isinstance(item, Mapping):
-            records += [*_group(paths, inputs), Record(f"data[{index}]", partial(dict, item))]
+        if isinstance(item, Mapping) or hasattr(item, "__array__"):
+            arrays = item if isinstance(item, Mapping) else {"arr_0": item}
+            records += [*_group(paths, inputs), Record(f"data[{index}]", partial(dict, arrays))]
             paths = []
         elif isinstance(item, str | os.PathLike):
             paths += _expand(Path(item))

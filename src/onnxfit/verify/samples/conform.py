@@ -19,7 +19,10 @@ from onnxfit.runtimes.session import Feed
 from onnxfit.verify.samples.casting import LossError, convert
 from onnxfit.verify.samples.pictures import picture_feed
 from onnxfit.verify.samples.ports import Extent, Port, fits
+from onnxfit.verify.samples.roles import Kind
 
+_LARGEST_BATCH = 16
+_BATCH_ELEMENTS = 1 << 19
 _UNNAMED = re.compile(r"arr_\d+")
 
 
@@ -94,7 +97,34 @@ def _read(record: Record, ports: Sequence[Port], image: Normalization | None) ->
         needed = [port for port in ports if not port.has_default or port.name in arrays]
         got = [_describe(name, array) for name, array in arrays.items()]
         raise _misfit(record, str(error), needed, got) from None
-    return stacks
+    return _split_batch(stacks)
+
+
+def _split_batch(stacks: list[_Stack]) -> list[_Stack]:
+    """Cut a whole data set that came as one batch into small ones, which take less memory."""
+    batched = [stack for stack in stacks if stack.port.dynamic(Extent.BATCH)]
+    if not batched or any(len(stack.values) > 1 for stack in stacks):
+        return stacks
+    if not all(_is_row_wise(stack) for stack in batched):
+        return stacks
+    rows = {len(stack.values[0]) for stack in batched}
+    elements = sum(stack.values[0].size for stack in batched)
+    if len(rows) > 1 or (max(rows) <= _LARGEST_BATCH and elements <= 4 * _BATCH_ELEMENTS):
+        return stacks
+    step = int(np.clip(_BATCH_ELEMENTS * max(rows) // max(elements, 1), 1, _LARGEST_BATCH // 2))
+    cuts = range(step, max(rows), step)
+    parts = {s.port.name: np.split(s.values[0], cuts) for s in batched}
+    return [_Stack(stack.port, parts.get(stack.port.name, stack.values)) for stack in stacks]
+
+
+def _is_row_wise(stack: _Stack) -> bool:
+    """Say whether the first axis is surely a batch, and not the points or boxes of one sample."""
+    port = stack.port
+    if not (port.ranked and isinstance(stack.values[0], np.ndarray)):
+        return False
+    is_media = port.role.kind in (Kind.IMAGE, Kind.WAVEFORM)
+    is_named = "batch" in (port.axes[0].name or "").lower()
+    return port.dynamic(Extent.BATCH) == [0] and (is_media or is_named)
 
 
 def _as_arrays(record: Record, name: str, value: Any, ports: Mapping[str, Port]) -> Any:

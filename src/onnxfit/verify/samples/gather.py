@@ -38,7 +38,8 @@ def gather_samples(
     image = None if options.image is None else Normalization.parse(options.image)
     search = _Search(model, read_ports(model, options, state), attempt)
     if records := find_records(options.data, fed_inputs(model.graph)):
-        search.complete(given_samples(records, search.ports, image))
+        # Read every file before running any, so that a bad one is found at once.
+        search.complete(list(given_samples(records, search.ports, image)))
     else:
         search.generate()
     return search.accepted

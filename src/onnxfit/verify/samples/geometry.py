@@ -14,18 +14,8 @@ from onnxfit.graph.shapes import dims
 
 _LARGEST_STRIDE = 1 << 14
 _SHORTEST_TABLE = 64  # Smaller ones are token types or buckets of relative distance.
-_WINDOWED = frozenset(
-    [
-        "Conv",
-        "ConvInteger",
-        "QLinearConv",
-        "FusedConv",
-        "DeformConv",
-        "MaxPool",
-        "AveragePool",
-        "LpPool",
-    ]
-)
+_CONVOLUTIONS = frozenset(["Conv", "ConvInteger", "QLinearConv", "FusedConv", "DeformConv"])
+_WINDOWED = _CONVOLUTIONS | {"MaxPool", "AveragePool", "LpPool"}
 _FORGET_SIZE = frozenset(["Shape", "Size", "GlobalAveragePool", "GlobalMaxPool"])
 _ENLARGE = frozenset(["Resize", "Upsample", "ConvTranspose", "DepthToSpace"])
 

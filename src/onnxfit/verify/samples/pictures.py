@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxfit.errors import InputError, UsageError
 from onnxfit.files.images import IMAGE_EXAMPLES, Normalization, read_image
-from onnxfit.graph.constants import operand, scalar
 from onnxfit.graph.tensors import Array
 from onnxfit.options import listing
 from onnxfit.verify.samples.ports import Port
@@ -68,9 +67,5 @@ def _normalised(pixels: Array, port: Port, image: Normalization | None) -> Array
     if image is None or image == Normalization(bgr=image.bgr):
         raw = (image or Normalization()).apply(pixels)
         return raw - 128 if port.dtype == ir.DataType.INT8 else raw
-    values = image.apply(pixels)
-    for use in port.uses:
-        if use.op_type == "DequantizeLinear" and (scale := scalar(use.node.inputs[1])):
-            values = values / scale + (scalar(operand(use.node, 2)) or 0)
-            break
-    return values.clip(port.dtype.min, port.dtype.max)
+    scale, zero_point = port.quantization or (1, 0)
+    return (image.apply(pixels) / scale + zero_point).clip(port.dtype.min, port.dtype.max)

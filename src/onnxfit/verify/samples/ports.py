@@ -10,7 +10,7 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError, VerificationError
-from onnxfit.graph.constants import attribute
+from onnxfit.graph.constants import attribute, operand, scalar
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims, rank
 from onnxfit.options import Options, Shapes, listing
@@ -68,13 +68,20 @@ class Port:
         if self.is_state or any(use.slot.startswith("initial_") for use in self.uses):
             return True
         # Layers by batch by features: the way to the layer may be too winding to follow.
-        sizes = [axis.declared for axis in self.axes]
         return (
-            len(sizes) == 3
-            and sizes[0] in range(2, 9)
-            and sizes[1] is None
-            and not self.axes[1].name
+            len(self.axes) == 3
+            and self.axes[0].declared in range(2, 9)
+            and (self.axes[1].declared, self.axes[1].name) == (None, None)
         )
+
+    @property
+    def quantization(self) -> tuple[float, float] | None:
+        """The scale and zero point by which the model reads this input, if it is quantised."""
+        for use in self.uses:
+            if use.slot == "x" and use.op_type == "DequantizeLinear" and self.dtype.is_integer():
+                scale, zero = (scalar(operand(use.node, index)) for index in (1, 2))
+                return (scale, zero or 0.0) if scale else None
+        return None
 
     def dynamic(self, *extents: Extent) -> list[int]:
         """Return the axes that measure one of these and whose size is free."""
@@ -91,7 +98,7 @@ def read_ports(model: ir.Model, options: Options, state: Mapping[str, str]) -> l
     _check_sample_shapes(model, options.sample_shape)
     fed_back = set(state.values())
     ports = [_read_port(model, value, options, fed_back) for value in model.graph.inputs]
-    return _mark_decoder(_share_by_name(ports))
+    return _mark_decoder(_share_by_name(_soften_embeddings(ports)))
 
 
 def _axis_names(value: ir.Value) -> list[str | None]:
@@ -221,6 +228,10 @@ def _extent(port: Port, at: int) -> Extent:
         return Extent.BATCH
     if axis.declared is None and _is_cache_axis(port, at):
         return Extent.PAST
+    for use in port.uses:
+        if use.op_type in _RECURRENT and use.slot == "X" and at in use.trail.axes[-3:-1]:
+            is_batch = at == use.trail.origin(-2 - attribute(use.node, "layout", 0))
+            return Extent.BATCH if is_batch else Extent.LENGTH
     if kind is Kind.IMAGE:
         colours = channel_axis([each.size for each in port.axes])
         plane = [other for other in range(len(port.axes)) if other != colours][-2:]
@@ -235,13 +246,7 @@ def _extent(port: Port, at: int) -> Extent:
     free = [other for other, each in enumerate(port.axes) if other and each.size is None]
     if len(port.axes) == 4 and len(free) == 2 and at in free and kind is Kind.SIGNAL:
         return Extent.WIDTH if at == free[1] else Extent.HEIGHT
-    if at == 1 and len(port.axes) == 3 and any(map(_is_time_major, port.uses)):
-        return Extent.BATCH
     return Extent.BATCH if at == 1 and port.axes[0].declared and port.is_memory else Extent.LENGTH
-
-
-def _is_time_major(use: Use) -> bool:
-    return use.op_type in _RECURRENT and use.trail.axes == (0, 1, 2)
 
 
 def _is_cache_axis(port: Port, at: int) -> bool:
@@ -258,6 +263,14 @@ def _is_cache_axis(port: Port, at: int) -> bool:
             return port.is_state or use.node.outputs[0].is_graph_output() or "past" in port.name
     name = port.axes[at].name or ""
     return "past" in name and "encoder" not in name
+
+
+def _soften_embeddings(ports: list[Port]) -> list[Port]:
+    """Floats beside tokens are embeddings, such as an encoder's or a speaker's, and so small."""
+    if not any(port.role.kind is Kind.TOKENS and port.role.high > 64 for port in ports):
+        return ports
+    soft = Role(Kind.SIGNAL, high=0.2)
+    return [replace(port, role=soft) if port.role == Role(Kind.SIGNAL) else port for port in ports]
 
 
 def _share_by_name(ports: list[Port]) -> list[Port]:

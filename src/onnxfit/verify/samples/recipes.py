@@ -16,6 +16,7 @@ from onnxfit.verify.samples.roles import Kind
 
 _MOST_BRANCHES = 4
 _SPATIAL = (Extent.LENGTH, Extent.AUDIO, Extent.HEIGHT, Extent.WIDTH)
+_STRIDED = (Kind.IMAGE, Kind.WAVEFORM, Kind.SIGNAL, Kind.BOUNDED)
 _USUAL_SIZES = ((64, 16000, 224), (128, 1024, 256), (512, 48000, 512))  # Length, audio, picture.
 _SOME_PAST = 5
 
@@ -45,8 +46,13 @@ class Recipes:
 
     @cached_property
     def geometry(self) -> Geometry:
-        pairs = zip(self.model.graph.inputs, self.ports, strict=True)
-        return read_geometry(self.model, (value for value, p in pairs if p.dynamic(*_SPATIAL)))
+        # Strides far behind tokens belong to a synthesiser, and say nothing of the tokens' number.
+        signals = (
+            value
+            for value, port in zip(self.model.graph.inputs, self.ports, strict=True)
+            if port.dynamic(*_SPATIAL) and port.role.kind in _STRIDED
+        )
+        return read_geometry(self.model, signals)
 
     def candidates(self, flags: Mapping[str, float]) -> Iterator[Recipe]:
         """Yield recipes for a first sample."""
@@ -68,9 +74,13 @@ class Recipes:
         if audio := self._window(flags):
             yield likely.resized({Extent.AUDIO: audio})
         yield likely
-        window = {Extent.LENGTH: line.round(1), Extent.AUDIO: line.round(1)}
-        yield likely.resized(window)
-        yield likely.resized({**window, Extent.PAST: 0 if past else 1})
+        if line.round(1) > 1:
+            yield likely.resized({Extent.LENGTH: line.round(1), Extent.AUDIO: line.round(1)})
+        if any(port.dynamic(Extent.PAST) for port in self.ports):
+            # Some decoders take one token at a time, and some cannot start from an empty past.
+            yield likely.resized({Extent.LENGTH: 1})
+            yield likely.resized({Extent.PAST: 0 if past else 1})
+            yield likely.resized({Extent.LENGTH: 1, Extent.PAST: 0 if past else 1})
         for length, audio, side in _USUAL_SIZES:
             yield likely.resized(dict(zip(_SPATIAL, (length, audio, side, side), strict=True)))
         for size in (4, 1):  # All alike, for dimensions that have to agree and do not say so.

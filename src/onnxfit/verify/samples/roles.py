@@ -51,8 +51,11 @@ class Role:
     low: float = 0.0
     high: float = 1.0
     values: tuple[float, ...] = ()
+    may_be_centred: bool = False
+    """Whether the graph leaves it open that pixels run from ``-high``, and not from zero."""
 
 
+_KNOB = Role(Kind.BOUNDED, 0.6, 1.0)
 _MOST_SETTINGS = 16
 _HUGE_GAIN = 1000
 _ADDITIVE_PADDING = -10000.0
@@ -234,18 +237,23 @@ def _float_role(name: str, sizes: Sizes, uses: Sequence[Use], count: int) -> Rol
         if ends and all(_is_added(use) for use in ends):
             return Role(Kind.MASK, _ADDITIVE_PADDING, 0)
         return Role(Kind.MASK)
-    if not image and (role := _domain(uses)):
-        return role
+    domain = None if image else _domain(uses)
+    is_knob = len(sizes) <= 1 and count <= 4  # A speed, a temperature or a noise level.
+    if is_knob and (domain is None or domain.low <= _KNOB.low < _KNOB.high <= domain.high):
+        return _KNOB
+    if domain:
+        return domain
     # A graph that shrinks an input or shifts it far expects it at full scale.
     gain = max((abs(use.trail.gain) for use in ends), default=1.0)
     if image:
         shifted = any(use.trail.offset / use.trail.gain < -10 for use in ends)
-        return Role(Kind.IMAGE, 0, 255 if gain < 0.05 or shifted else 1)
+        if gain < 0.05 or shifted:
+            return Role(Kind.IMAGE, 0, 255)
+        is_raw = all(use.op_type == "Conv" and use.trail.gain == 1 for use in ends)
+        return Role(Kind.IMAGE, may_be_centred=is_raw)
     scale = 1 / gain if 1e-5 < gain < 0.01 else 1.0
     if _is_waveform(name, sizes, uses):
         return Role(Kind.WAVEFORM, -scale, scale)
-    if len(sizes) <= 1 and count <= 4:  # A speed, a temperature or a noise level.
-        return Role(Kind.BOUNDED, 0.6, 1.0)
     return Role(Kind.SIGNAL, high=1.0 if scale == 1 else scale / 4)
 
 
@@ -279,7 +287,8 @@ def _is_image(sizes: Sizes, uses: Sequence[Use]) -> bool:
     if len(sizes) == 3:
         return sizes[axis] == 3 and all(size in (None, 3) or size >= 16 for size in sizes if size)
     # A key-value cache with few heads has such a shape too, with one dynamic axis.
-    return sizes[1:].count(None) != 1 or any(_SLIDING.search(use.op_type) for use in uses)
+    is_cache_like = axis == 1 and sizes[1:].count(None) == 1
+    return not is_cache_like or any(_SLIDING.search(use.op_type) for use in uses)
 
 
 def _is_waveform(name: str, sizes: Sizes, uses: Sequence[Use]) -> bool:

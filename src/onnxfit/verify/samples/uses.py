@@ -16,32 +16,10 @@ COMPARISONS = frozenset(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEq
 
 _MOST_VALUES = 64  # An input shows its meaning early, and a bound keeps the whole reading linear.
 _MOST_CHANNELS = 4  # A constant this small is a normalisation, not a weight.
-_KEEP_AXES = frozenset(
-    [
-        "Cast",
-        "CastLike",
-        "Identity",
-        "Clip",
-        "Not",
-        "DequantizeLinear",
-        "QuantizeLinear",
-        "OptionalGetElement",
-    ]
-)
-_MOVE_DATA = frozenset(
-    [
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Expand",
-        "Tile",
-        "Slice",
-        "Split",
-        "Gather",
-        "Pad",
-        "ReverseSequence",
-    ]
-)
+_CASTS = frozenset(["Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"])
+_KEEP_AXES = _CASTS | {"Identity", "Clip", "Not", "OptionalGetElement"}
+_RESHAPES = frozenset(["Reshape", "Flatten", "Squeeze", "Expand", "Tile"])
+_MOVE_DATA = _RESHAPES | {"Slice", "Split", "Gather", "Pad", "ReverseSequence"}
 _MIX_DATA = frozenset(["Concat", "Where", "And", "Or", "Xor"])
 
 

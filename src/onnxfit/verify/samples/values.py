@@ -26,11 +26,12 @@ class Text:
 
     length: int
     past: int = 0
-    pad_lone_row: bool = False
+    is_variant: bool = False
+    """Set in every other sample, which pads even a lone row and centres its pixels."""
 
     def content(self, rows: int, size: int) -> Array:
         """Return how much of each row is not padding. Masks and lengths agree through this."""
-        shortened = np.arange(rows) if rows > 1 else np.full(rows, int(self.pad_lone_row))
+        shortened = np.arange(rows) if rows > 1 else np.full(rows, int(self.is_variant))
         return np.asarray(size - (shortened % 3) * (size // 4))
 
 
@@ -52,16 +53,16 @@ def as_type(numbers: Array | float, port: Port) -> Array:
 
 def _numbers(port: Port, shape: Shape, rng: np.random.Generator, text: Text) -> Array:
     role = port.role
-    span = role.high - role.low
     match role.kind:
         case Kind.SIGNAL:
             return np.asarray(role.high * rng.standard_normal(shape, np.float32))
         case Kind.IMAGE:
-            return role.low + span * _pictures(port, shape, rng)
+            low = -role.high if role.may_be_centred and text.is_variant else role.low
+            return low + (role.high - low) * _pictures(port, shape, rng)
         case Kind.WAVEFORM:
             return role.high * _sounds(shape, rng)
         case Kind.TOKENS:
-            return role.low + _tokens(shape, int(span) + 1, rng)
+            return role.low + _tokens(shape, int(role.high - role.low) + 1, rng)
         case Kind.SEGMENTS:
             later = _columns(shape) * 2 > (shape[-1] if shape else 1)
             return np.asarray(np.minimum(role.low + later, role.high))
