@@ -82,8 +82,8 @@ def stack(b: Context, parts: Sequence[Operand], factors: Sequence[Array] | None 
     rows = np.concatenate(
         [np.broadcast_to(f, part.tensor.shape[0]) for part, f in zip(parts, factors, strict=True)]
     ).astype(np.float32)
-    if (rows == 1).all():
-        return joined
+    if (rows == rows[0]).all():
+        return joined if rows[0] == 1 else b.Mul(joined, rows[0])
     return b.Mul(joined, rows.reshape(-1, *[1] * (len(parts[0].tensor.shape) - 1)))
 
 

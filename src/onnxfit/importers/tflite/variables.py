@@ -10,6 +10,8 @@ from onnxfit.errors import InputError
 from onnxfit.importers.tflite.context import FLOAT, Context, Value
 from onnxfit.importers.tflite.model import Model, Operator, Tensor
 
+_DEEPEST = 100  # Spares Python's stack. The translator refuses nesting long before this.
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -45,7 +47,7 @@ class Variables:
         variables: Variables = memory["variables"]
         return variables
 
-    def written(self, index: int, arguments: Sequence[Any]) -> dict[Handle, Tensor]:
+    def written(self, index: int, arguments: Sequence[Any], depth: int = 0) -> dict[Handle, Tensor]:
         """Return the variables that a subgraph, or one that it calls, assigns."""
         subgraph = self._source.subgraphs[index]
         # Arguments are matched from the end, since an IF keeps its first input to itself.
@@ -54,11 +56,12 @@ class Variables:
         key = (index, *handles.items())
         if key not in self._writes:
             self._writes[key] = {}  # Ends the walk of a subgraph that calls itself.
-            self._writes[key] = self._walk(subgraph.operators, handles)
+            if depth < _DEEPEST:
+                self._writes[key] = self._walk(subgraph.operators, handles, depth)
         return self._writes[key]
 
     def _walk(
-        self, operators: Sequence[Operator], outer: Mapping[Tensor, Handle]
+        self, operators: Sequence[Operator], outer: Mapping[Tensor, Handle], depth: int
     ) -> dict[Handle, Tensor]:
         handles, found = dict(outer), dict[Handle, Tensor]()
         for operator in operators:
@@ -69,7 +72,7 @@ class Variables:
                 found.setdefault(given[0], operator.inputs[1])
             elif operator.name != "CALL_ONCE":
                 for index in operator.subgraphs:
-                    found = self.written(index, given) | found
+                    found = self.written(index, given, depth + 1) | found
             if operator.name == "WHILE":
                 passed = zip(operator.outputs, given, strict=True)
                 handles.update((tensor, handle) for tensor, handle in passed if handle)

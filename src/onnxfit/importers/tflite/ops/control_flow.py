@@ -7,11 +7,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.edit import remove_node
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims
 from onnxfit.importers.tflite.context import BOOL, INT64, Context, Value
+from onnxfit.importers.tflite.counted_loop import CountedLoop, with_unset_items
+from onnxfit.importers.tflite.loop_cells import as_one_node
 from onnxfit.importers.tflite.part import called_operators
 from onnxfit.importers.tflite.registry import builtin, complex_builtin
 from onnxfit.importers.tflite.variables import Variables
@@ -52,43 +54,68 @@ def choose(b: Context, condition: Value, if_true: Value, if_false: Value) -> Val
 
 @builtin("WHILE", stored=True)
 def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index: int) -> list[Any]:
-    """What the body hands on unchanged is captured, not carried, so constants stay constant."""
-    slots = _changed_slots(b, inputs)
-    goes_on = b.reshape(b.call(cond_subgraph_index, inputs)[0], [])
+    slots, subgraphs = _changed_slots(b, inputs), b.translator.source.subgraphs
+    counted = CountedLoop(subgraphs[body_subgraph_index], subgraphs[cond_subgraph_index], inputs)
+    if not slots and (results := as_one_node(b, counted, inputs)):
+        return results
+    rounds = counted.rounds(b)
+    goes_on = b.reshape(b.call(cond_subgraph_index, inputs)[0], []) if rounds is None else None
     start, before = [*inputs, *(b.state.current[key] for key in slots)], dict(b.state.current)
-    # Files do not say which sizes change from round to round, so assume that nothing does, and
+    lists = counted.lists()
+    # What the body hands on unchanged is captured, not carried, so that constants stay constant.
+    uncarried = {
+        *lists,
+        *(i for i, given in enumerate(counted.body.inputs) if given in counted.fixed),
+    }
+    carried = {
+        i: dims(value)
+        for i, value in enumerate(start)
+        if isinstance(value, Value) and i not in uncarried
+    }
+    wanted = [*counted.body.outputs, *lists.values()]
+
+    # Files do not say which sizes change from round to round, so assume that none does, and
     # translate again with weaker assumptions until the body keeps them.
-    carried: dict[int, Sizes] = {}
-    subgraph = b.translator.source.subgraphs[body_subgraph_index]
-    for position, value in enumerate(start):
-        is_state = position >= len(inputs)
-        changes = is_state or subgraph.inputs[position] is not subgraph.outputs[position]
-        if changes and isinstance(value, Value):
-            carried[position] = dims(value)
     while True:
         body = b.nested("body")
         body.parameter(ir.TensorType(INT64), [])
-        body.parameter(ir.TensorType(BOOL), [])
+        again = body.parameter(ir.TensorType(BOOL), [])
         given = list(start)
         for position, sizes in carried.items():
             given[position] = body.parameter(start[position].type, sizes)
-        results = body.call(body_subgraph_index, _keep_state(b, slots, given))
-        again = body.reshape(body.call(cond_subgraph_index, results)[0], [])
+        made = b.translator.call(
+            body.graph, body_subgraph_index, _keep_state(b, slots, given), wanted
+        )
+        results, items = made[: len(inputs)], made[len(inputs) :]
+        if goes_on:
+            again = body.reshape(body.call(cond_subgraph_index, results)[0], [])
         results += [b.state.current[key] for key in slots]
         b.state.current = dict(before)
-        for position, (first, last) in enumerate(zip(start, results, strict=True)):
-            if position not in carried and first != last:
-                raise b.unsupported("that changes which resource a tensor refers to")
         kept = {i: _common(sizes, dims(results[i])) for i, sizes in carried.items()}
         if kept == carried:
             break
         _discard(body)
         carried = kept
-    graph = _close(body, [again, *(results[position] for position in carried)])
-    firsts = [start[position] for position in carried]
-    node = b.node("Loop", None, goes_on, *firsts, body=graph, outputs=len(carried))
-    for (position, sizes), value in zip(carried.items(), node.outputs, strict=True):
+    if any(
+        not isinstance(old, Value) and old != new for old, new in zip(start, results, strict=True)
+    ):
+        raise b.unsupported("that changes which resource a tensor refers to")
+
+    items = [body.Squeeze(item, [0]) for item in items]
+    outputs = b.node(
+        "Loop",
+        rounds and b.reshape(rounds, []),
+        goes_on,
+        *(start[position] for position in carried),
+        body=_close(body, [again, *(results[position] for position in carried), *items]),
+        outputs=len(carried) + len(items),
+    ).outputs
+    for (position, sizes), value in zip(carried.items(), outputs, strict=False):
         start[position] = _described(value, start[position].type, sizes)
+    count = scalar(rounds)
+    for position, item, value in zip(lists, items, outputs[len(carried) :], strict=True):
+        _described(value, item.type, [None if count is None else int(count), *b.dims(item)])
+        start[position] = with_unset_items(b, value, start[position])
     return _keep_state(b, slots, start)
 
 

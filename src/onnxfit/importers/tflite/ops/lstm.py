@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from onnxfit.importers.tflite.context import Context, Value
 from onnxfit.importers.tflite.lstm_cell import (
     CELL,
