@@ -95,10 +95,9 @@ def test_a_batch_that_is_refused_falls_back_to_one():
     assert trial(text, {"shape": i64(4)}).shapes("x") == [(1, 4), (1, 4)]
 
 
-@pytest.mark.parametrize("option", ["shape", "sample_shape"])
-@pytest.mark.parametrize("shapes", [{"a": [3, 5]}, {"batch": 3, "L": 5}])
-def test_given_sizes_hold_for_every_input_that_shares_them(option, shapes):
-    assert trial(ADD, **{option: shapes}).shapes("b") == [(3, 5), (3, 5)]
+@pytest.mark.parametrize("shapes", [{"a": [3, 5]}, {"[ab]": [3, 5]}, {"batch": 3, "L": 5}])
+def test_given_sizes_hold_for_every_input_that_shares_them(shapes):
+    assert trial(ADD, sample_shape=shapes).shapes("b") == [(3, 5), (3, 5)]
 
 
 @pytest.mark.parametrize("shapes", [{"c": [1, 2]}, {"a": [5]}, {"a": [1, -2]}, {"L": -1}])

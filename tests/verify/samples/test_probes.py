@@ -37,9 +37,8 @@ def test_a_longer_text_repeats_the_users_and_stays_within_the_table_of_positions
     assert feed["mask"].tolist() == [[1] * 80]
 
 
-@pytest.mark.parametrize("option", ["shape", "sample_shape"])
-def test_a_fixed_length_is_not_probed(option):
-    assert not trial(TEXT, TEXT_WEIGHTS, **{option: {"L": 9}}).probes()
+def test_a_fixed_length_is_not_probed():
+    assert not trial(TEXT, TEXT_WEIGHTS, sample_shape={"L": 9}).probes()
 
 
 def test_positions_with_no_table_are_probed_far_out():

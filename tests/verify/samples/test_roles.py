@@ -148,6 +148,14 @@ def test_pixels_come_in_both_usual_ranges_unless_the_graph_scales_them():
         assert pixels.min() >= 0 and 128 < pixels.max() <= 255
 
 
+@pytest.mark.parametrize("shape", [[1, 64, 64, 3], [4, 500]])
+def test_floats_that_are_quantised_use_the_range_without_saturating(shape):
+    text = f"(float{shape} a) => (int8{shape} y) {{ y = QuantizeLinear(a, scale, zero) }}"
+    result = trial(text, {"scale": np.float32(0.4), "zero": np.int8(80)})
+    steps = result.outputs[result.samples[0]][0]["y"].astype(int)
+    assert np.ptp(steps) > 120 and np.isin(steps, (-128, 127)).mean() < 0.05
+
+
 ELEMENT_TYPES = [
     *("float16", "bfloat16", "double", "float8e4m3fn", "complex64"),
     *("bool", "int4", "uint8", "int16", "uint64", "string"),

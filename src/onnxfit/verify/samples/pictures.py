@@ -67,5 +67,5 @@ def _normalised(pixels: Array, port: Port, image: Normalization | None) -> Array
     if image is None or image == Normalization(bgr=image.bgr):
         raw = (image or Normalization()).apply(pixels)
         return raw - 128 if port.dtype == ir.DataType.INT8 else raw
-    scale, zero_point = port.quantization or (1, 0)
+    scale, zero_point = next(filter(None, (use.quantization for use in port.uses)), (1, 0))
     return (image.apply(pixels) / scale + zero_point).clip(port.dtype.min, port.dtype.max)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from numbers import Integral
 
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError, VerificationError
-from onnxfit.graph.constants import attribute, operand, scalar
+from onnxfit.graph.constants import attribute
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims, rank
-from onnxfit.options import Options, Shapes, listing
+from onnxfit.options import Options, Shapes, by_name
 from onnxfit.verify.samples.roles import Kind, Role, channel_axis, read_role
 from onnxfit.verify.samples.uses import Use, find_uses
 
@@ -35,7 +36,7 @@ class Extent(Enum):
 @dataclass(frozen=True)
 class Axis:
     declared: int | None
-    """The size that the model or ``--shape`` fixes."""
+    """The size that the model fixes."""
     name: str | None = None
     size: int | None = None
     """The size that generated inputs must have: also from a weight or ``--sample-shape``."""
@@ -74,15 +75,6 @@ class Port:
             and (self.axes[1].declared, self.axes[1].name) == (None, None)
         )
 
-    @property
-    def quantization(self) -> tuple[float, float] | None:
-        """The scale and zero point by which the model reads this input, if it is quantised."""
-        for use in self.uses:
-            if use.slot == "x" and use.op_type == "DequantizeLinear" and self.dtype.is_integer():
-                scale, zero = (scalar(operand(use.node, index)) for index in (1, 2))
-                return (scale, zero or 0.0) if scale else None
-        return None
-
     def dynamic(self, *extents: Extent) -> list[int]:
         """Return the axes that measure one of these and whose size is free."""
         return [at for at, a in enumerate(self.axes) if a.size is None and a.extent in extents]
@@ -95,9 +87,9 @@ _BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Min", "Max", "PRelu"])
 
 def read_ports(model: ir.Model, options: Options, state: Mapping[str, str]) -> list[Port]:
     """Describe every input, those with an initializer as their default too."""
-    _check_sample_shapes(model, options.sample_shape)
+    pins = _resolve_sample_shapes(model, options.sample_shape)
     fed_back = set(state.values())
-    ports = [_read_port(model, value, options, fed_back) for value in model.graph.inputs]
+    ports = [_read_port(model, value, pins, fed_back) for value in model.graph.inputs]
     return _mark_decoder(_share_by_name(_soften_embeddings(ports)))
 
 
@@ -105,30 +97,23 @@ def _axis_names(value: ir.Value) -> list[str | None]:
     return [None if isinstance(size, int) else size.value for size in value.shape or ()]
 
 
-def _check_sample_shapes(model: ir.Model, shapes: Shapes) -> None:
+def _resolve_sample_shapes(model: ir.Model, shapes: Shapes) -> dict[str, list[int]]:
+    """Return sizes by the name of an input or of a dimension."""
     inputs = {name_of(value): value for value in model.graph.inputs}
     named = dict.fromkeys(name for value in inputs.values() for name in _axis_names(value) if name)
-    for name, given in shapes.items():
-        if name in named and isinstance(given, int):
-            if given < 0:
-                raise UsageError(f"--sample-shape {name}={given} is negative")
-            continue
-        if name not in inputs:
+    pins = {}
+    for name, given in by_name("--sample-shape", shapes, {**inputs, **named}).items():
+        sizes = list(given) if isinstance(given, Iterable) else [given]
+        if not all(isinstance(size, Integral) and size >= 0 for size in sizes):
+            raise UsageError(f"--sample-shape {name} takes whole numbers from 0, not {given}")
+        if name in named and len(sizes) != 1:
+            raise UsageError(f"--sample-shape {name} is a dimension, and takes one number")
+        if name not in named and (declared := dims(inputs[name])) and not fits(declared, sizes):
             raise UsageError(
-                f"--sample-shape {name!r} matches nothing; the model has the inputs "
-                f"{listing(inputs)} and the dimensions {listing(named)}"
+                f"--sample-shape gives {name} the shape {sizes}, and it is {inputs[name].shape}"
             )
-        sizes = _as_sizes(given)
-        declared = dims(inputs[name])
-        if min(sizes, default=0) < 0 or not (declared is None or fits(declared, sizes)):
-            raise UsageError(
-                f"--sample-shape {name}={','.join(map(str, sizes))} does not fit that input, "
-                f"whose shape is {inputs[name].shape}"
-            )
-
-
-def _as_sizes(given: int | Sequence[int]) -> list[int]:
-    return [given] if isinstance(given, int) else list(given)
+        pins[name] = list(map(int, sizes))
+    return pins
 
 
 def fits(declared: Sequence[int | None], sizes: Sequence[int]) -> bool:
@@ -137,26 +122,25 @@ def fits(declared: Sequence[int | None], sizes: Sequence[int]) -> bool:
     return len(declared) == len(sizes) and all(want in (None, got) for want, got in pairs)
 
 
-def _pinned(
-    value: ir.Value, sizes: list[int | None] | None, shapes: Shapes
-) -> list[int | None] | None:
-    if name_of(value) in shapes and name_of(value) not in _axis_names(value):
-        return list(_as_sizes(shapes[name_of(value)]))
-    if sizes is None or value.shape is None:
-        return sizes
-    given = [shapes.get(name or "") for name in _axis_names(value)]
-    return [new if isinstance(new, int) else old for old, new in zip(sizes, given, strict=False)]
+def _pinned_sizes(value: ir.Value, pins: Mapping[str, list[int]]) -> list[int | None] | None:
+    names, declared = _axis_names(value), dims(value)
+    if name_of(value) in pins and name_of(value) not in names:
+        return list(pins[name_of(value)])
+    if declared is None:
+        return None
+    return [pins.get(name or "", [size])[0] for name, size in zip(names, declared, strict=True)]
 
 
-def _read_port(model: ir.Model, value: ir.Value, options: Options, state: Collection[str]) -> Port:
+def _read_port(
+    model: ir.Model, value: ir.Value, pins: Mapping[str, list[int]], state: Collection[str]
+) -> Port:
     name, kind = name_of(value), value.type
     if kind is None or value.dtype is None:
         raise VerificationError(
             f"the input {name!r} is no tensor, sequence or optional, so the model cannot be run "
             "here; pass --no-verify"
         )
-    declared = _pinned(value, dims(value), options.shape)
-    sizes = _pinned(value, declared, options.sample_shape)
+    declared, sizes = dims(value), _pinned_sizes(value, pins)
     if sizes is None:
         sizes = [None] * _guess_rank(find_uses(model, value, 0))
     uses = [] if value.const_value is not None else find_uses(model, value, len(sizes))
@@ -167,8 +151,7 @@ def _read_port(model: ir.Model, value: ir.Value, options: Options, state: Collec
     role = read_role(name, value.dtype, sizes, uses)
     names = _axis_names(value) + [None] * len(sizes)
     axes = [
-        Axis(declared[at] if declared and at < len(declared) else None, names[at], size)
-        for at, size in enumerate(sizes)
+        Axis(declared[at] if declared else None, names[at], size) for at, size in enumerate(sizes)
     ]
     if isinstance(kind, ir.OptionalType):
         kind = kind.elem_type

@@ -159,11 +159,7 @@ def _tests_for_zero(use: Use) -> bool:
 
 
 def _indices(name: str, uses: Sequence[Use]) -> Role | None:
-    spans = [
-        sorted((end - use.trail.offset) / use.trail.gain for end in (0, rows - 1))
-        for use in uses
-        if (rows := _table_rows(use))
-    ]
+    spans = [use.trail.undo(0, rows - 1) for use in uses if (rows := _table_rows(use))]
     if not spans:
         return None
     high = math.floor(min(span[1] for span in spans))
@@ -216,13 +212,30 @@ def _lengths(name: str, sizes: Sizes, uses: Sequence[Use]) -> Role | None:
 def _stored_signal(name: str, dtype: ir.DataType, sizes: Sizes, uses: Sequence[Use]) -> Role | None:
     """Return the role of pixels, PCM audio or quantised values, which fill their type."""
     low, high = float(dtype.min), float(dtype.max)
-    if _is_image(sizes, uses):
-        return Role(Kind.IMAGE, low, high)
+    is_quantized = any(use.op_type.startswith(("Dequantize", "QLinear")) for use in uses)
+    if is_quantized or _is_image(sizes, uses):
+        return _filling(low, high, sizes, uses)
     if dtype == ir.DataType.INT16 and _is_waveform(name, sizes, uses):
         return Role(Kind.WAVEFORM, low, high)
-    if any(use.op_type.startswith(("Dequantize", "QLinear")) for use in uses):
-        quarter = (high - low) / 4
-        return Role(Kind.BOUNDED, low + quarter, high - quarter)
+    return None
+
+
+def _filling(low: float, high: float, sizes: Sizes, uses: Sequence[Use]) -> Role:
+    """An image takes all of a quantised range; other data seldom reaches its ends."""
+    if _is_image(sizes, uses):
+        return Role(Kind.IMAGE, low, high)
+    quarter = (high - low) / 4
+    return Role(Kind.BOUNDED, low + quarter, high - quarter)
+
+
+def _quantized_floats(sizes: Sizes, uses: Sequence[Use]) -> Role | None:
+    """Return the role of floats that are quantised at once, which shows their range."""
+    for use in uses:
+        stored = use.node.outputs[0].dtype
+        if use.op_type == "QuantizeLinear" and use.quantization and stored and stored.is_integer():
+            scale, zero_point = use.quantization
+            ends = ((end - zero_point) * scale for end in (stored.min, stored.max))
+            return _filling(*use.trail.undo(*ends), sizes, uses)
     return None
 
 
@@ -231,6 +244,8 @@ def _float_role(name: str, sizes: Sizes, uses: Sequence[Use], count: int) -> Rol
         return role
     if any(map(_is_penalised, uses)):
         return Role(Kind.MASK)
+    if not _named(name, "mask") and (role := _quantized_floats(sizes, uses)):
+        return role
     ends = [use for use in uses if use.final]
     image = _is_image(sizes, uses)
     if _named(name, "mask") and not any(_SLIDING.search(use.op_type) for use in uses):
@@ -265,8 +280,7 @@ def _domain(uses: Sequence[Use]) -> Role | None:
     for use in uses:
         span = _DOMAINS.get(f"{use.op_type}.{use.slot}", _DOMAINS.get(use.slot))
         if span and not (use.op_type == "Pow" and scalar(use.other) in (2, 3)):
-            low, high = sorted((end - use.trail.offset) / use.trail.gain for end in span)
-            return Role(Kind.BOUNDED, low, high)
+            return Role(Kind.BOUNDED, *use.trail.undo(*span))
     return None
 
 

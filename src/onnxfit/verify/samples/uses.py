@@ -34,6 +34,11 @@ class Trail:
     threshold: float | None = None
     """Once the value is the result of a comparison, what the input was compared with."""
 
+    def undo(self, first: float, second: float) -> tuple[float, float]:
+        """Return the range of the input that leads to the range between two values."""
+        low, high = sorted((end - self.offset) / self.gain for end in (first, second))
+        return low, high
+
     def origin(self, axis: int) -> int | None:
         """Return the input's axis behind an axis of the value, counted from the end."""
         return self.axes[axis] if -len(self.axes) <= axis < 0 else None
@@ -59,6 +64,14 @@ class Use:
     def other(self) -> ir.Value | None:
         """The other operand of a binary operator."""
         return operand(self.node, 1 - self.index) if self.index < 2 else None
+
+    @property
+    def quantization(self) -> tuple[float, float] | None:
+        """The one scale and zero point of a node that quantises the operand, or undoes that."""
+        if self.index or self.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            return None
+        scale, zero_point = (scalar(operand(self.node, index)) for index in (1, 2))
+        return (scale, zero_point or 0.0) if scale else None
 
     def from_end(self, axis: int) -> int:
         """Count one of the operand's axes from the end. Zero stands for one that is unknown."""
