@@ -58,6 +58,15 @@ def test_shapes_are_the_compilers_and_not_the_declared_ones(device, saved):
     assert loaded.output_shapes == {"y": (1, 1, 1)}
 
 
+def test_a_batch_of_images_is_compiled_whole_and_the_note_says_how(device, saved):
+    text = "(float16[2, 3, 2, 2] x) => (float16[6, 4] y) { r = Relu(x)  y = Reshape(r, shape) }"
+
+    loaded = device.load(saved(text, {"shape": np.array([6, 4])}))
+
+    assert loaded.output_shapes == {"y": (6, 4)}
+    assert "MYRIAD_DETECT_NETWORK_BATCH=NO" in loaded.notes[-1]
+
+
 def test_a_shape_that_depends_on_the_data_is_left_out(device, saved):
     loaded = device.load(saved("(float16[2, 4] x) => (int64[2, n] y) { y = NonZero(x) }"))
 

@@ -74,7 +74,7 @@ class Loaded:
         """As compiled. None is a dynamic size, and an output of unknown rank is left out."""
         self.fallback_nodes: Sequence[str] = facts.get("fallback_nodes", [])
         """What ONNX Runtime gave to the CPU instead of the provider, named after its fusions."""
-        self.notes = notes
+        self.notes: Sequence[str] = [*notes, *facts.get("notes", [])]
         """Sentences for the report."""
 
     def __enter__(self) -> Self:

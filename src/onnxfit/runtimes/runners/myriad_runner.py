@@ -25,6 +25,10 @@ _RELEASE = "2021.4"
 # The platform lets the plugin compile with no device. The negative timeout ends its search for one
 # at once, where any other value spins for 5 s.
 _WITHOUT_DEVICE = {"VPU_MYRIAD_PLATFORM": "VPU_MYRIAD_2480", "MYRIAD_DEVICE_CONNECT_TIMEOUT": "-1"}
+# Left alone, the compiler cuts a batch of images into single ones by reshaping the network. That
+# fails on a constant shape, and is silently wrong for a model that mixes the batch's members.
+_WHOLE_BATCH = {"MYRIAD_DETECT_NETWORK_BATCH": "NO"}
+_WHOLE_BATCH_NOTE = "Load it with MYRIAD_DETECT_NETWORK_BATCH=NO, as it was compiled here."
 _NUMPY_NAMES = {"FP": "float", "I": "int", "U": "uint", "BOOL": "bool"}
 
 
@@ -79,16 +83,20 @@ def start() -> dict[str, Any]:
 
 def compile_model(key: int, path: str, plugin: str = "MYRIAD") -> dict[str, Any]:
     network = _core().read_network(path)
+    inputs = [port.input_data.shape for port in network.input_info.values()]
+    has_batch = any(len(shape) in (4, 5) and shape[0] > 1 for shape in inputs)
+    config = _WHOLE_BATCH if has_batch else {}
     with tempfile.TemporaryDirectory() as folder:
         if _has_device(plugin):
-            compiled = _core().load_network(network, plugin)
+            compiled = _core().load_network(network, plugin, config)
         else:
             compiled = None
-            _compile_to_blob(network, Path(folder))
+            _compile_to_blob(network, config, Path(folder))
         outputs = _outputs(network, Path(folder))
     _loaded[key] = compiled, outputs
     shapes = {name: output.shape for name, output in outputs.items() if output.shape is not None}
-    return {"runs": compiled is not None, "output_shapes": shapes}
+    notes = [_WHOLE_BATCH_NOTE] if has_batch else []
+    return {"runs": compiled is not None, "output_shapes": shapes, "notes": notes}
 
 
 def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
@@ -111,14 +119,14 @@ def _serialize(network: Any, xml_path: Path) -> None:
     network.serialize(str(xml_path), str(xml_path.with_suffix(".bin")))
 
 
-def _compile_to_blob(network: Any, folder: Path) -> None:
+def _compile_to_blob(network: Any, config: dict[str, str], folder: Path) -> None:
     """Compile with no device. Success raises too, so only the blob in the cache tells it apart."""
     core = _engine().IECore()
     core.set_config(_WITHOUT_DEVICE, "MYRIAD")
     core.set_config({"CACHE_DIR": str(folder)}, "")
     reason = "the compiler left no blob"
     try:
-        core.load_network(network, "MYRIAD")
+        core.load_network(network, "MYRIAD", config)
     except RuntimeError as error:
         reason = str(error)
     if not any(blob.stat().st_size for blob in folder.glob("*.blob")):
