@@ -76,7 +76,9 @@ class Examiner:
         idle = [k for k, f in found.verdicts[0].findings.items() if not f.moved]
         if idle and not self._is_one_real_sample():
             found.notes.append(f"{listing(idle)} never moved, so matching it proves little.")
-        if self.bench.unrunnable or (idle and not self._is_one_real_sample()):
+        compared = found.verdicts[0].findings.keys() | self.bench.state.keys()
+        left_out = any(port.name not in compared for port in self.bench.baseline.graph.outputs)
+        if self.bench.unrunnable or left_out or (idle and not self._is_one_real_sample()):
             found.evidence = "partial"
         return found
 
