@@ -31,7 +31,7 @@ class Imported:
             wanted = np.asarray(wanted)
             if wanted.dtype.kind == "c":
                 wanted = np.stack([wanted.real, wanted.imag], -1)
-            assert actual.dtype == wanted.dtype, name
+            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape), name
             assert relative_error(actual, wanted) <= tolerance, name
             assert relative_error(answers[name], wanted) <= tolerance, name
 

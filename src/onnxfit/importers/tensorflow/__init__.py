@@ -44,7 +44,7 @@ def import_with(tensorflow: TensorFlow, origin: Origin, workspace: Workspace) ->
         tensorflow.close()
     model, state = _translate(path, ports, converted["state"])
     notes = [
-        f"The input {name} has no shape in the source, and is declared a scalar; --shape sets another."
+        f"The input {name} has no shape in the source, so it is a scalar; --shape sets another."
         for name in converted["scalars"]
         if name not in converted["defaults"]
     ]

@@ -13,7 +13,7 @@ Ports = dict[str, str]
 """TensorFlow's tensors, each as ``node:index``, by their ONNX names."""
 
 _MOST_LOOSE_ENDS = 8
-"""A frozen graph that ends in more nodes than this holds more than a model, such as its training."""
+"""A frozen graph with more ends than this holds more than a model, such as its training."""
 
 
 @dataclass(frozen=True)

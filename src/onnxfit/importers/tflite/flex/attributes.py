@@ -43,7 +43,7 @@ def read_attributes(options: bytes) -> dict[str, Any]:
     from flatbuffers import flexbuffers
 
     node = bytes(flexbuffers.GetRoot(options).AsVector[1].AsStringBytes)
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for entry in fields(node, 0, len(node)):
         if entry.number != _ATTRIBUTE:
             continue

@@ -13,6 +13,7 @@ _LOWEST = np.finfo(np.float32).min
 
 
 @flex("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")
+@flex("OnnxfitNonMaxSuppressionV3")
 def indices(
     b: Context,
     boxes: Value,
@@ -41,9 +42,8 @@ def counted(
     pad_to_max_output_size: bool = False,
 ) -> list[Value]:
     if sigma is not None and ((width := b.array(sigma)) is None or width.any()):
-        overlap = b.Where(
-            b.Greater(sigma, 0), 1.0, overlap
-        )  # Soft suppression drops no box outright.
+        # Soft suppression drops no box outright.
+        overlap = b.Where(b.Greater(sigma, 0), 1.0, overlap)
         found = list(suppress_softly(b, boxes, scores, most, overlap, least_score, sigma))
     else:
         kept = suppress(b, boxes, scores, most, overlap, least_score)
@@ -57,7 +57,7 @@ def with_overlaps(
     b: Context, overlaps: Value, scores: Value, most: Value, overlap: Value, least_score: Value
 ) -> Value:
     def has_candidate(scope: Context, remaining: Value) -> Value:
-        best = scope.ReduceMax(scope.Concat(remaining, [float(_LOWEST)], axis=0), keepdims=0)
+        best = scope.ReduceMax(scope.Concat(remaining, [-np.inf], axis=0), keepdims=0)
         return scope.Greater(best, least_score)
 
     body = b.nested("round")
@@ -88,7 +88,7 @@ def combined(
     pad_per_class: bool = False,
     clip_boxes: bool = True,
 ) -> list[Value]:
-    """From boxes [batch, n, 1 or classes, 4] and scores [batch, n, classes] to each image's best."""
+    """Boxes are [batch, n, 1 or classes, 4], and scores [batch, n, classes]."""
     batch, count, classes = (b.sizes(scores, axis, axis + 1) for axis in range(3))
     table = b.Transpose(scores, perm=[0, 2, 1])
     limits = b.vector(per_class), b.reshape(overlap, [1]), b.reshape(least_score, [1])
@@ -99,7 +99,9 @@ def combined(
         corners = b.Reshape(corners, b.vector(-1, count, 4))
         candidates = b.Reshape(table, b.vector(-1, 1, count))
     found = b.NonMaxSuppression(corners, candidates, *limits)
-    first, label, box = (b.Gather(found, np.int64([column]), axis=1) for column in range(3))
+    first, label, box = (
+        b.Gather(found, np.array([column], np.int64), axis=1) for column in range(3)
+    )
     image = first
     if not shared:
         image, label = b.Div(first, classes), b.Mod(first, classes)
@@ -116,10 +118,10 @@ def combined(
     ranked = b.Pad(b.Where(is_own, kept_scores, _LOWEST), b.vector(0, 0, 0, size), _LOWEST)
     order = b.node("TopK", ranked, size, outputs=2).outputs[1]
     is_valid = b.Less(b.Range(0, b.Squeeze(size), 1), b.Unsqueeze(valid, axes=[1]))
-    order = b.Where(is_valid, order, -1)  # The row of zeros that is appended below.
+    order = b.Where(is_valid, order, -1)  # The row of zeros that is padded on below.
 
     def listed(rows: Value) -> Value:
-        return b.Gather(b.Concat(rows, np.zeros((1, *b.dims(rows)[1:]), np.float32), axis=0), order)
+        return b.Gather(b.Pad(rows, [0, 1], axes=np.zeros(1, np.int64)), order)
 
     labels = b.cast(b.Squeeze(label, axes=[1]), FLOAT)
     return [listed(b.Reshape(kept_corners, [-1, 4])), listed(kept_scores), listed(labels), valid]

@@ -113,7 +113,7 @@ def resize_bicubic(
             centres = b.Mul(steps, step)
         whole = b.Floor(centres)
         fraction = b.Div(b.Round(b.Mul(b.Sub(centres, whole), _TABLE_STEPS)), _TABLE_STEPS)
-        offsets = np.float32([[-1], [0], [1], [2]])
+        offsets = np.array([[-1], [0], [1], [2]], np.float32)
         pixels, weights = b.Add(whole, offsets), _cubic(b, b.Abs(b.Sub(fraction, offsets)), a)
         if half_pixel_centers:
             weights = _normalized(b, weights, _inside(b, pixels, b.Sub(old, 1)))
@@ -237,7 +237,9 @@ def crop_and_resize(
 
 def _crop_positions(b: Context, boxes: Value, axis: int, shape: Value, size: Value) -> Value:
     """Return where each box is sampled along one axis, as [boxes, samples]."""
-    start, end = (b.Gather(boxes, np.int64([index]), axis=1) for index in (axis, axis + 2))
+    start, end = (
+        b.Gather(boxes, np.array([index], np.int64), axis=1) for index in (axis, axis + 2)
+    )
     last, count = b.Sub(_size(b, shape, axis + 1), 1), _size(b, size, axis)
     step = b.Div(b.Mul(b.Sub(end, start), last), b.Max(b.Sub(count, 1), 1))
     spread = b.Add(b.Mul(start, last), b.Mul(_count(b, count), step))

@@ -122,7 +122,7 @@ def resize(b: Context, items: Value, count: Value) -> Value:
 
 def _resized(b: Context, items: Value, count: Value) -> Value:
     missing = b.Sub(count, _length(b, items))
-    return b.Pad(items, b.vector(0, missing), axes=np.int64([0]))
+    return b.Pad(items, b.vector(0, missing), axes=np.array([0], np.int64))
 
 
 @flex("TensorListConcatV2")

@@ -98,7 +98,7 @@ def apply(node: Any, arrays: Sequence[Any], index: int) -> Any:
 
 
 class Reader:
-    """Reads a scope's arithmetic. ``outer`` is the tensor behind each argument that never changes."""
+    """Reads a scope's arithmetic. ``outer`` has the source of each unchanging argument."""
 
     def __init__(
         self, scope: Scope, parent: Reader | None = None, outer: Mapping[str, str] | None = None
@@ -205,7 +205,7 @@ class Reader:
 
 
 def read_cell(reader: Reader, step: str, output: str, updates: Mapping[str, str]) -> Cell:
-    """Return the cell that makes ``output`` from ``step``. ``updates`` has each state's next value."""
+    """Return the cell that makes ``output`` from ``step``. ``updates`` has the new states."""
     hidden = next((old for old, new in updates.items() if new == output), None)
     if hidden is None:
         raise Mismatch
@@ -273,10 +273,10 @@ def _gru(
         reset = _factor(reader, gated, hidden)
         w, r, b = whole.weights(step, gated)
         inner_bias = np.zeros_like(b)
-    activations, arguments = zip(reader.gate(update), reader.gate(reset))
-    require(activations[0] == activations[1])
-    gates = [*(each.weights(step, hidden) for each in arguments), (w, r, b)]
+    (activation, for_update), (twin, for_reset) = reader.gate(update), reader.gate(reset)
+    require(activation == twin)
+    gates = [for_update.weights(step, hidden), for_reset.weights(step, hidden), [w, r, b]]
     w, r, b = map(np.concatenate, zip(*gates))
     biases = np.concatenate([b, np.zeros(2 * len(inner_bias), b.dtype), inner_bias])
     states = [(hidden, updates[hidden])]
-    return Cell("GRU", (activations[0], squash), w, r, biases, states, bool(after))
+    return Cell("GRU", (activation, squash), w, r, biases, states, bool(after))

@@ -14,7 +14,7 @@ from .scopes import SHAPES, Scope, definition, results
 
 # The converter takes these for TFLite's builtins, which always pad their results and suppress
 # otherwise. Under a name that it does not know, they pass through it.
-_MISTAKEN = ("NonMaxSuppressionV4", "NonMaxSuppressionV5")
+_MISTAKEN = tuple(f"NonMaxSuppressionV{version}" for version in (3, 4, 5))
 
 
 @cache
@@ -26,7 +26,7 @@ def register(op_definition: str) -> None:
 def _disguise(scope: Scope) -> None:
     for node in scope.nodes.values():
         if node.op in _MISTAKEN:
-            shapes = [*[[None]] * (len(results(node, {})) - 1), []]
+            shapes = [[] if "valid" in name else [None] for name, _ in results(node, {})]
             node.attr.pop(SHAPES, None)
             node.attr[SHAPES].list.shape.extend(tf.TensorShape(s).as_proto() for s in shapes)
             register(str(definition(node.op)).replace(node.op, f"Onnxfit{node.op}", 1))

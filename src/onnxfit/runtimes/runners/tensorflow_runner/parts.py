@@ -1,14 +1,13 @@
-"""The part of a program that lies between the chosen inputs and outputs, and running it."""
+"""The part of a program that lies between the chosen inputs and outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from .freeze import VARIABLES, origin
+from .freeze import origin
 from .programs import Ports, Program
 from .scopes import (
     Node,
@@ -38,7 +37,6 @@ class Part:
         read = {canonical(tensor) for node in self.nodes for tensor in node.input}
         read.update(outputs.values())
         self.inputs = {name: tensor for name, tensor in inputs.items() if whole or tensor in read}
-        self._session: Any = None
 
     def every_node(self) -> list[Node]:
         return [
@@ -49,7 +47,7 @@ class Part:
     def scope(self, shapes: Mapping[str, Sequence[int]]) -> Scope:
         """Return an editable copy, with a Placeholder for each input."""
         scope = Scope.from_graph(self.nodes, [], self._roots)
-        moved = {}
+        moved: dict[str, str] = {}
         for name, tensor in self.inputs.items():
             dtype, shape = self._spec(tensor)
             if name in shapes and shape.is_compatible_with(shapes[name]):
@@ -72,11 +70,11 @@ class Part:
                 shape = None
             return tf.as_dtype(node.attr["dtype"].type), tf.TensorShape(shape)
         earlier = needed(self.program.nodes, [tensor])
-        graph = self._import(earlier, needed_functions(earlier, self.program.library))
+        graph = self.import_nodes(earlier, needed_functions(earlier, self.program.library))
         found = graph.get_tensor_by_name(tensor)
         return found.dtype.base_dtype, found.shape
 
-    def _import(self, nodes: Sequence[Node], functions: Mapping[str, Any]) -> Any:
+    def import_nodes(self, nodes: Sequence[Node], functions: Mapping[str, Any]) -> Any:
         message = tf.compat.v1.GraphDef(node=nodes, versions=self.program.graph.versions)
         message.library.function.extend(functions.values())
         for node in message.node:  # The machine that saved the model had other devices.
@@ -86,58 +84,6 @@ class Part:
         with graph.as_default():
             tf.import_graph_def(message, name="")
         return graph
-
-    def run(self, steps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """Run the untouched nodes on each feed in turn, from the saved values of the variables."""
-        if self._session is None:
-            self._open()
-        if self._stateful or not self._restored:
-            self._session.run(self._restores, self._saved)
-            self._restored = True
-        answers = []
-        for step in steps:
-            feed = {
-                tensor: _for_tensorflow(step[name], tensor) for name, tensor in self._fed.items()
-            }
-            answer, _ = self._session.run((self._fetched, self.program.effects), feed)
-            answers.append({name: _for_onnx(value) for name, value in answer.items()})
-        return answers
-
-    def _open(self) -> None:
-        scope = self.scope({})
-        for node in self.nodes:  # Put back the attributes that an editable copy leaves out.
-            scope.nodes[node.name].attr.MergeFrom(node.attr)
-        graph = self._import(list(scope.nodes.values()), self.functions)
-        self._fed = dict(zip(self.inputs, map(graph.get_tensor_by_name, scope.inputs)))
-        self._fetched = dict(zip(self.outputs, scope.outputs))
-        self._restores, self._saved, self._restored = [], {}, False
-        self._stateful = any(node.op.startswith("Assign") for node in self.every_node())
-        with graph.as_default():
-            for node in self.nodes:
-                if node.op in VARIABLES:
-                    value = self.program.read(node.name)
-                    given = tf.compat.v1.placeholder(node.attr["dtype"].type)
-                    variable = graph.get_tensor_by_name(f"{node.name}:0")
-                    self._restores.append(_assign(variable, given))
-                    self._saved[given] = value
-        self._session = tf.compat.v1.Session(graph=graph)
-
-
-def _assign(variable: Any, value: Any) -> Any:
-    if variable.dtype == tf.resource:
-        return tf.raw_ops.AssignVariableOp(resource=variable, value=value)
-    return tf.raw_ops.Assign(ref=variable, value=value).op
-
-
-def _for_tensorflow(array: Any, tensor: Any) -> Any:
-    return array[..., 0] + 1j * array[..., 1] if tensor.dtype.is_complex else array
-
-
-def _for_onnx(value: Any) -> Any:
-    array = np.asarray(value, object if isinstance(value, bytes) else None)
-    if array.dtype.kind == "c":
-        return np.stack([array.real, array.imag], -1)
-    return np.vectorize(bytes.decode, [object])(array) if array.dtype == object else array
 
 
 def assume_scalars(scope: Scope) -> list[str]:

@@ -16,6 +16,7 @@ from .lite import to_flatbuffer
 from .parts import Part, assume_scalars, dropout_settings
 from .programs import Ports, Program
 from .recurrent import fuse_recurrent_loops
+from .reference import Reference
 from .safety import is_unsafe
 from .scopes import definition, make_node
 from .tracing import trace
@@ -27,6 +28,7 @@ _FOREIGN = re.compile(r".*HashTable.*|LookupTable.*|.*Queue.*|Iterator.*")
 class Service:
     _program: Program
     _part: Part
+    _reference: Reference | None
 
     def __init__(self) -> None:
         self._versions = {"tensorflow": tf.__version__}
@@ -55,6 +57,7 @@ class Service:
     def select(self, inputs: Ports, outputs: Ports, whole: bool) -> dict[str, list[str]]:
         """Choose the part to convert, and return what stands in its way."""
         part = self._part = Part(self._program, inputs, outputs, whole)
+        self._reference = None
         nodes = part.every_node()
         operators = sorted({node.op for node in nodes} - part.functions.keys())
         return {
@@ -95,4 +98,5 @@ class Service:
         }
 
     def run(self, steps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        return self._part.run(steps)
+        self._reference = self._reference or Reference(self._part)
+        return self._reference.run(steps)

@@ -40,8 +40,8 @@ def arrays_to_lists(scope: Scope) -> None:
         if (op := _LIST_OPERATORS.get(node.op)) is None:
             continue
         _, *given, flow = operands(node)
-        settings = {key: node.attr[key] for key in ("T", "dtype") if key in node.attr}
-        settings = {"element_dtype": value for value in settings.values()}
+        kinds = [node.attr[key] for key in ("T", "dtype") if key in node.attr]
+        settings = {"element_dtype": kinds[0]} if kinds else {}
         if op == "TensorListScatterIntoExistingList":
             given.reverse()
         elif op == "TensorListSetItem":
