@@ -22,6 +22,11 @@ Inferred = tuple[ir.TypeProtocol | None, list[Dim] | None]
 _Kind = ir.AttributeType
 _PLAIN = {_Kind.INT, _Kind.INTS, _Kind.FLOAT, _Kind.FLOATS, _Kind.STRING, _Kind.STRINGS}
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+# The last three are what C++'s own exceptions become.
+_OBJECTIONS = (
+    *(onnx.shape_inference.InferenceError, onnx.checker.ValidationError),
+    *(ValueError, IndexError, RuntimeError),
+)
 _SIZED_BY_FLOATS = {"Resize", "Upsample", "Range", "OneHot"}
 
 
@@ -123,7 +128,7 @@ def _infer(
         found = onnx.shape_inference.infer_node_outputs(
             schema.standard, node, types, data, opset_imports=imports
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+    except _OBJECTIONS:
         return None
     return [_answer(found.get(name, onnx.TypeProto())) for name in node.output]
 

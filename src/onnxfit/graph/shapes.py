@@ -11,12 +11,13 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
+from onnxfit.graph.arithmetic import note_elements
 from onnxfit.graph.constants import attribute
 from onnxfit.graph.inference import ask_onnx
 from onnxfit.graph.schemas import Schema, find_schema, parse_type
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.graph.sizes import Dim, Size, length, renew_sizes, sizes
-from onnxfit.graph.symbolic import refine
+from onnxfit.graph.symbolic import sharpen_shape
 
 _Shape = Sequence[Dim] | None
 
@@ -95,7 +96,8 @@ def infer_outputs(model: ir.Model, node: ir.Node) -> bool:
     if not node.domain:
         if node.op_type in _SHAPED_AS_INPUT and inferred[0][1] is None:
             _assign(node.outputs[0], None, sizes(node.inputs[0]))
-        refine(model, node)
+        sharpen_shape(model, node)
+        note_elements(model, node)
     return True
 
 
@@ -197,10 +199,10 @@ def _infer_loop(model: ir.Model, node: ir.Node, body: ir.Graph) -> None:
     # Suppose that each carried value keeps its shape, and give up what one pass refutes. Only
     # innermost loops are worth that: the passes would multiply with depth.
     innermost = not any(inner.op_type == "Loop" for inner in body.all_nodes())
-    shapes = [sizes(start) if innermost else None for start in starts]
+    shapes: list[_Shape] = [sizes(start) if innermost else None for start in starts]
     while True:
         for value, start, shape in zip(carried, starts, shapes, strict=True):
-            _assign(value, start and start.type, shape)
+            _assign(value, start.type if start else None, shape)
         _infer_graph(model, body)
         if not _weaken(shapes, starts, carried, results, body):
             break
@@ -246,7 +248,7 @@ def _infer_scan(model: ir.Model, node: ir.Node, body: ir.Graph) -> None:
         if shape and index >= states:
             axis = input_axes.get(index, 0) % len(shape)
             shape = [*shape[:axis], *shape[axis + 1 :]]
-        _assign(value, outer and outer.type, shape)
+        _assign(value, outer.type if outer else None, shape)
     _infer_graph(model, body)
     for index, (value, result) in enumerate(zip(node.outputs, body.outputs, strict=False)):
         kept = index < states
@@ -256,7 +258,7 @@ def _infer_scan(model: ir.Model, node: ir.Node, body: ir.Graph) -> None:
 
 def _infer_sequence_map(model: ir.Model, node: ir.Node, body: ir.Graph) -> None:
     for value, outer in zip(body.inputs, node.inputs, strict=True):
-        dtype = outer and outer.dtype
+        dtype = outer.dtype if outer else None
         _assign(value, None if dtype is None else ir.TensorType(dtype), _static_part(outer))
     _infer_graph(model, body)
     for value, result in zip(node.outputs, body.outputs, strict=False):

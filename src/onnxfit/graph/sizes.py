@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +13,10 @@ import onnx_ir as ir
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.tensors import Array
 
-MAX_ELEMENTS = 64
+_MAX_ELEMENTS = 64
 """A longer vector is data, not a shape."""
 
-EXACT_BELOW = {
+_EXACT_BELOW = {
     ir.DataType.BOOL: 2,
     ir.DataType.INT32: 2**31,
     ir.DataType.INT64: 2**63,
@@ -44,17 +44,18 @@ class Size(ir.SymbolicDim):
         self.broadcast_from: frozenset[Size] = frozenset()
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Size):
+        if type(other) is Size:
             return self.factor == other.factor and self.unknowns == other.unknowns
-        return not isinstance(other, int) and super().__eq__(other)
+        return type(other) is not int and super().__eq__(other)
 
     def __hash__(self) -> int:
         return self.unknowns[0]
 
 
 Dim = int | Size
-Element = Dim | None
-"""One number in a vector. None is any number, whereas a ``Size`` is never negative."""
+Element = Dim | float | None
+"""One number in a vector: a float only if it is not whole. None is any number, but a ``Size`` is
+never negative."""
 
 
 class Literal(NamedTuple):
@@ -88,6 +89,14 @@ def renew_sizes(value: ir.Value) -> None:
             for size in shape
         ]
         value.shape = ir.Shape(renewed, [shape.get_denotation(i) for i in range(len(shape))])
+
+
+def is_negative(number: Element) -> bool:
+    return isinstance(number, int | float) and number < 0
+
+
+def is_size(number: Element) -> TypeGuard[Dim]:
+    return type(number) is Size or (type(number) is int and number >= 0)
 
 
 def product(factors: Iterable[Dim]) -> Dim:
@@ -127,7 +136,8 @@ def _terms(size: Dim) -> tuple[int, list[int]]:
 
 def broadcast(shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
     """Return the shape that compatible shapes broadcast to."""
-    result = list(max(shapes, key=len))
+    longest = max(shapes, key=len)
+    result = list(longest)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if size is not result[axis]:
@@ -157,7 +167,7 @@ def literal(value: ir.Value) -> Literal | None:
     source, found = value.meta.get("literal", (None, None))
     if source is not tensor:
         dtype, found = tensor.dtype, None
-        if tensor.size <= MAX_ELEMENTS and dtype != ir.DataType.STRING and dtype.bitwidth >= 8:
+        if tensor.size <= _MAX_ELEMENTS and dtype != ir.DataType.STRING and dtype.bitwidth >= 8:
             found = Literal(dtype, tuple(tensor.shape.numpy()), tensor.tobytes())
         value.meta["literal"] = tensor, found
     return found  # type: ignore[no-any-return]
@@ -169,8 +179,8 @@ def length(value: ir.Value) -> int | None:
     if shape is None or len(shape) > 1 or type(value.type) is not ir.TensorType:
         return None
     count = shape[0] if len(shape) else 1
-    short = isinstance(count, int) and 0 <= count <= MAX_ELEMENTS
-    return count if short and value.dtype in EXACT_BELOW else None  # type: ignore[return-value]
+    short = isinstance(count, int) and 0 <= count <= _MAX_ELEMENTS
+    return count if short and value.dtype in _EXACT_BELOW else None  # type: ignore[return-value]
 
 
 def elements(value: ir.Value | None) -> tuple[Element, ...] | None:
@@ -178,11 +188,23 @@ def elements(value: ir.Value | None) -> tuple[Element, ...] | None:
     if value is None or (count := length(value)) is None:
         return None
     if (given := literal(value)) is not None:
-        return _whole_numbers(given)
+        return _literal_elements(given)
     return value.meta.get("elements") or (None,) * count
 
 
 @lru_cache(maxsize=1024)
-def _whole_numbers(given: Literal) -> tuple[Element, ...]:
-    numbers = given.array().ravel().tolist()
-    return tuple(int(number) if float(number).is_integer() else None for number in numbers)
+def _literal_elements(given: Literal) -> tuple[Element, ...]:
+    return tuple(as_element(number, given.dtype) for number in given.array().ravel().tolist())
+
+
+def as_element(number: Element, dtype: ir.DataType) -> Element:
+    """Return a number as a type holds it, or None if it is out of the range that is tracked."""
+    if number is None or type(number) is Size:
+        return number
+    assert isinstance(number, int | float)
+    if not -_EXACT_BELOW[dtype] <= number < _EXACT_BELOW[dtype]:
+        return None
+    if dtype == ir.DataType.FLOAT:
+        number = float(np.float32(number))
+    whole = dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or number == int(number)
+    return int(number) if whole else number

@@ -1,4 +1,4 @@
-"""What ONNX's inference loses when sizes are dynamic: which are equal, and where they flow.
+"""What ONNX's inference loses when sizes are dynamic: which of them are equal.
 
 Every rule here sees a node that ONNX has accepted, and whose outputs it has shaped.
 """
@@ -11,13 +11,12 @@ import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, operand, setting
 from onnxfit.graph.sizes import (
-    EXACT_BELOW,
     Dim,
     Element,
     Size,
     broadcast,
     elements,
-    length,
+    is_size,
     product,
     quotient,
     sizes,
@@ -32,29 +31,23 @@ BROADCASTING = frozenset(
 )
 
 _TO_THE_END = 2**31 - 1  # What exporters write for a slice with no end, or more.
-_Known = Sequence[Element] | None
+_Known = Sequence[Dim | None] | None
 _Rule = Callable[[ir.Model, ir.Node], _Known]
 
 
-def refine(model: ir.Model, node: ir.Node) -> None:
-    """Sharpen the shape of a node's first output, and note what it holds if it may be a shape."""
+def sharpen_shape(model: ir.Model, node: ir.Node) -> None:
+    """Improve the shape of a node's first output."""
     output = node.outputs[0]
     rule = _SHAPES.get(node.op_type)
-    static = output.shape is not None and output.shape.is_static()
-    if rule and not static and (better := rule(model, node)) is not None:
+    if (
+        rule
+        and not (output.shape is not None and output.shape.is_static())
+        and (better := rule(model, node)) is not None
+    ):
         given = sizes(output) or [Size() for _ in better]
         if len(given) == len(better):
             pairs = zip(given, better, strict=True)
             output.shape = ir.Shape([a if b is None or type(a) is int else b for a, b in pairs])
-    rule = _ELEMENTS.get(node.op_type)
-    if rule and (count := length(output)) is not None:
-        found = rule(model, node)
-        if found is not None and len(found) == count and output.dtype is not None:
-            limit = EXACT_BELOW[output.dtype]
-            output.meta["elements"] = tuple(
-                None if isinstance(each, int) and not -limit <= each < limit else each
-                for each in found
-            )
 
 
 def slices(model: ir.Model, node: ir.Node) -> list[tuple[int, Element, Element, Element]] | None:
@@ -67,7 +60,7 @@ def slices(model: ir.Model, node: ir.Node) -> list[tuple[int, Element, Element, 
     if starts is None or ends is None or isinstance(axes, ir.Value):
         return None
     if operand(node, 4) is None:
-        steps = [1] * len(starts)
+        steps = (1,) * len(starts)
     axes = range(len(starts)) if axes is None else axes
     if steps is None or not len(axes) == len(starts) == len(ends) == len(steps):
         return None
@@ -84,15 +77,15 @@ def _input_shapes(node: ir.Node) -> list[tuple[Dim, ...]] | None:
     return shapes if len(shapes) == len(node.inputs) else None
 
 
-def _as_shape(numbers: _Known) -> list[Dim] | None:
+def _as_shape(numbers: Sequence[Element] | None) -> list[Dim] | None:
     if numbers is None:
         return None
-    return [Size() if n is None or (isinstance(n, int) and n < 0) else n for n in numbers]
+    return [n if is_size(n) else Size() for n in numbers]
 
 
 def _broadcast_shape(model: ir.Model, node: ir.Node) -> _Known:
     shapes = _input_shapes(node)
-    return shapes and broadcast(shapes)
+    return broadcast(shapes) if shapes else None
 
 
 def _matmul_shape(model: ir.Model, node: ir.Node) -> _Known:
@@ -111,12 +104,12 @@ def _reshape_shape(model: ir.Model, node: ir.Node) -> _Known:
     given, numbers = sizes(node.inputs[0]), elements(operand(node, 1))
     if numbers is None:
         return None
-    target = list(numbers)
+    target: list[Element] = list(numbers)
     if not attribute(node, "allowzero"):
         for axis, number in enumerate(numbers):
             if number == 0:
                 target[axis] = given[axis] if given and axis < len(given) else None
-    rest = [n for n in target if isinstance(n, Size) or (n is not None and n >= 0)]
+    rest = [n for n in target if is_size(n)]
     if given is not None and len(rest) == len(target) - 1:
         missing = quotient(product(given), product(rest))
         # The equal size among the input's carries a name.
@@ -134,7 +127,7 @@ def _slice_shape(model: ir.Model, node: ir.Node) -> _Known:
     given, cuts = sizes(node.inputs[0]), slices(model, node)
     if given is None or cuts is None or any(not -len(given) <= c[0] < len(given) for c in cuts):
         return None
-    result: list[Element] = list(given)
+    result: list[Dim | None] = list(given)
     for axis, start, end, step in cuts:
         whole = end == given[axis] or (isinstance(end, int) and end >= _TO_THE_END)
         if not (start == 0 and step == 1 and whole):
@@ -154,14 +147,15 @@ def _resize_shape(model: ir.Model, node: ir.Node) -> _Known:
     if given is None or not exact or cropped:
         return None
     axes = attribute(node, "axes", range(len(given)))
-    result: list[Element] = list(given)
+    result: list[Dim | None] = list(given)
     if target := _as_shape(elements(operand(node, 3))):
         for axis, size in zip(axes, target, strict=False):
             result[axis] = size
     elif scales := elements(operand(node, 1 if len(node.inputs) == 2 else 2)):
         for axis, scale in zip(axes, scales, strict=False):
-            whole = isinstance(scale, int) and scale > 0
-            result[axis] = product([given[axis], scale]) if whole and scale else None
+            result[axis] = None
+            if isinstance(scale, int) and scale > 0:
+                result[axis] = product([given[axis], scale])
     else:
         return None
     return result
@@ -178,7 +172,7 @@ def _window_shape(model: ir.Model, node: ir.Node) -> _Known:
     pads = attribute(node, "pads", [0] * 2 * count)
     if len(pads) != 2 * count:
         return None
-    result: list[Element] = [None, None]
+    result: list[Dim | None] = [None, None]
     for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=False)):
         restored = type(size) is int and pads[axis] + pads[axis + count] == dilation * (size - 1)
         same = stride == 1 and (restored or padding in ("SAME_UPPER", "SAME_LOWER"))
@@ -197,129 +191,4 @@ _SHAPES: dict[str, _Rule] = {
     "Reshape": _reshape_shape,
     "Resize": _resize_shape,
     "Slice": _slice_shape,
-}
-
-
-def _same_elements(model: ir.Model, node: ir.Node) -> _Known:
-    return elements(node.inputs[0])
-
-
-def _cast_elements(model: ir.Model, node: ir.Node) -> _Known:
-    return None if attribute(node, "to") == ir.DataType.BOOL else elements(node.inputs[0])
-
-
-def _shape_elements(model: ir.Model, node: ir.Node) -> _Known:
-    given = sizes(node.inputs[0])
-    return given and given[attribute(node, "start", 0) : attribute(node, "end")]
-
-
-def _size_elements(model: ir.Model, node: ir.Node) -> _Known:
-    given = sizes(node.inputs[0])
-    return None if given is None else [product(given)]
-
-
-def _product_elements(model: ir.Model, node: ir.Node) -> _Known:
-    given = elements(node.inputs[0])
-    if given is None or attribute(node, "noop_with_empty_axes"):
-        return None
-    result: Element = 1
-    for each in given:
-        result = _multiply(result, each)
-    return [result]
-
-
-def _gather_elements(model: ir.Model, node: ir.Node) -> _Known:
-    given, indices = map(elements, node.inputs)
-    if given is None or indices is None:
-        return None
-    count = len(given)
-    return [given[i] if isinstance(i, int) and -count <= i < count else None for i in indices]
-
-
-def _slice_elements(model: ir.Model, node: ir.Node) -> _Known:
-    match elements(node.inputs[0]), slices(model, node):
-        case tuple(given), [(_, int(start), int(end), int(step))] if step:
-            return [given[index] for index in bounds(len(given), start, end, step)]
-    return None
-
-
-def _concat_elements(model: ir.Model, node: ir.Node) -> _Known:
-    return [each for value in node.inputs for each in elements(value) or ()]
-
-
-def _filled_elements(model: ir.Model, node: ir.Node) -> _Known:
-    fill = attribute(node, "value")
-    number = 0 if fill is None else fill.numpy().ravel()[0]
-    return [int(number)] * (length(node.outputs[0]) or 0) if float(number).is_integer() else None
-
-
-def _elementwise(combine: Callable[..., Element]) -> _Rule:
-    def rule(model: ir.Model, node: ir.Node) -> _Known:
-        count = length(node.outputs[0]) or 0
-        columns = []
-        for value in node.inputs:
-            if (given := elements(value)) is None:
-                return None
-            columns.append(given * count if len(given) == 1 else given)
-        return list(map(combine, *columns))
-
-    return rule
-
-
-def _add(a: Element, b: Element) -> Element:
-    if isinstance(a, int) and isinstance(b, int):
-        return a + b
-    return a if b == 0 else b if a == 0 else None
-
-
-def _subtract(a: Element, b: Element) -> Element:
-    if isinstance(b, int):
-        return _add(a, -b)
-    return 0 if b is not None and a == b else None
-
-
-def _multiply(a: Element, b: Element) -> Element:
-    if isinstance(a, int) and isinstance(b, int):
-        return a * b
-    if a is None or b is None or _is_negative(a) or _is_negative(b):
-        return None
-    return product([a, b])
-
-
-def _divide(a: Element, b: Element) -> Element:
-    if a is None or b is None or _is_negative(a) or _is_negative(b):
-        return None
-    return quotient(a, b)
-
-
-def _equal(a: Element, b: Element) -> Element:
-    if a is None or b is None:
-        return None
-    if a == b:
-        return 1
-    both_known = isinstance(a, int) and isinstance(b, int)
-    return 0 if both_known or _is_negative(a) or _is_negative(b) else None
-
-
-def _is_negative(number: Element) -> bool:
-    return isinstance(number, int) and number < 0
-
-
-_ELEMENTS: dict[str, _Rule] = {
-    **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze"), _same_elements),
-    **dict.fromkeys(("Floor", "Ceil", "Round"), _same_elements),  # Known elements are whole.
-    "Add": _elementwise(_add),
-    "Cast": _cast_elements,
-    "Concat": _concat_elements,
-    "ConstantOfShape": _filled_elements,
-    "Div": _elementwise(_divide),
-    "Equal": _elementwise(_equal),
-    "Gather": _gather_elements,
-    "Mul": _elementwise(_multiply),
-    "ReduceProd": _product_elements,
-    "Shape": _shape_elements,
-    "Size": _size_elements,
-    "Slice": _slice_elements,
-    "Sub": _elementwise(_subtract),
-    "Where": _elementwise(lambda pick, a, b: None if pick is None else a if pick else b),
 }

@@ -99,6 +99,8 @@ def _per_channel(value: ir.Value | None, from_end: int, channels: int) -> Array 
 
 def _can_absorb(linear: ir.Node, affine: _Affine, make_gemm: bool) -> bool:
     weights, bias = linear.inputs[1], operand(linear, 2)
+    if made_by(linear.inputs[0], "DequantizeLinear") and made_by(weights, "DequantizeLinear"):
+        return False  # An integer kernel takes no float bias.
     if bias is not None and replaceable(bias) is None:
         return False
     if affine.scale is not None and replaceable(weights) is None:

@@ -55,7 +55,7 @@ def _remainder(a: Array, b: Array, fmod: int = 0) -> Any:
     return np.fmod(a, b) if fmod else np.mod(a, b)
 
 
-def _clip(x: Array, min: Any = None, max: Any = None) -> Array:
+def _clip(x: Array, min: Any = None, max: Any = None) -> Any:
     return x if min is None and max is None else np.clip(x, min, max)
 
 

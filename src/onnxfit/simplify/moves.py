@@ -59,6 +59,10 @@ def data_inputs(node: ir.Node) -> Sequence[ir.Value]:
     return [value for value in node.inputs[:count] if value is not None]
 
 
+def is_data(node: ir.Node, index: int) -> bool:
+    return index == 0 or node.op_type in _ANY_INPUT
+
+
 def movable_rank(node: ir.Node) -> int:
     """Return the rank of the data of a node that has a handler, and 0 for any other node."""
     if kind(node) not in _HANDLERS or not is_sound(node):

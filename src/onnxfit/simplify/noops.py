@@ -83,7 +83,7 @@ def _neutral(number: int, *positions: int) -> Rule:
     def rule(model: ir.Model, node: ir.Node) -> ir.Value | None:
         for position in positions:
             candidate, other = node.inputs[position], node.inputs[1 - position]
-            given = candidate and literal(candidate)
+            given = literal(candidate) if candidate else None
             if given is None or not (given.array() == number).all():
                 continue
             shape = sizes(other)

@@ -119,7 +119,8 @@ def _possible_ends(model: ir.Model) -> list[ir.Node]:
         if kind(node) == "ReduceMean":
             distance[node] = 0
         elif distance and kind(node) in ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal"):
-            steps = min(distance.get(v and v.producer(), _REACH) for v in node.inputs or [None])
+            sources = (value.producer() for value in node.inputs if value is not None)
+            steps = min((distance.get(each, _REACH) for each in sources), default=_REACH)
             if steps < _REACH:
                 distance[node] = steps + 1
     return [node for node in distance if node and node.op_type in ("Add", "Mul", "Div")]

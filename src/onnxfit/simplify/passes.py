@@ -14,10 +14,15 @@ from onnxfit.simplify.norms import fuse_norms
 from onnxfit.simplify.padding import absorb_pad
 from onnxfit.simplify.quantized import dequantize_last, quantize_first
 from onnxfit.simplify.reshapes import transpose_as_reshape
-from onnxfit.simplify.rewrite import apply_rules
+from onnxfit.simplify.rewrite import Rule, apply_rules
 from onnxfit.simplify.sweep import sweep
 
 _LAYOUT_ROUNDS = 6  # A round settles all regions; another is needed only past a change of rank.
+_LAST_TRANSPOSES: list[dict[str, Rule]] = [
+    dict.fromkeys(("Gemm", "MatMul"), reorder_dense_weights),
+    {"QuantizeLinear": quantize_first, "Transpose": dequantize_last},
+    {"Transpose": transpose_as_reshape},
+]
 
 
 def simplify(model: ir.Model, *, fuse: bool = True) -> None:
@@ -42,14 +47,9 @@ def simplify(model: ir.Model, *, fuse: bool = True) -> None:
 
         # The Transposes that are left go where they cost least. Any sooner, that would hide them
         # from the choice of layouts.
-        changed = apply_rules(model, dict.fromkeys(("Gemm", "MatMul"), reorder_dense_weights))
-        changed |= apply_rules(
-            model, {"QuantizeLinear": quantize_first, "Transpose": dequantize_last}
-        )
-        changed |= apply_rules(model, {"Transpose": transpose_as_reshape})
-        if changed:
-            sweep(model)
-
+        changes = [apply_rules(model, rules) for rules in _LAST_TRANSPOSES]
         # Only now is nothing in between a Conv and its neighbours.
-        apply_rules(model, {"Conv": absorb_pad, **affine_rules(make_gemm=fuse)})
+        if apply_rules(model, {"Conv": absorb_pad}) or any(changes):
+            sweep(model)
+        apply_rules(model, affine_rules(make_gemm=fuse))
         remove_unused(model)

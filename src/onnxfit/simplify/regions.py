@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import onnx_ir as ir
 
@@ -23,6 +24,7 @@ from onnxfit.simplify.moves import (
     Move,
     added_axes,
     data_inputs,
+    is_data,
     movable_rank,
     plan_move,
     without,
@@ -45,6 +47,7 @@ _RESHAPE = _TRANSPOSE // 8
 _TYPICAL_SIZE = 32
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _MAX_CANDIDATES = 4
+_MAX_READERS = 64  # A mask may have a reader in every region, and each region would list them all.
 
 _Tie = tuple[Sequence[ir.Node | bool], float]
 """A price that is paid unless all members agree. True is what turns, False what stays."""
@@ -66,13 +69,15 @@ def find_regions(nodes: Sequence[ir.Node], fixed: Collection[ir.Node]) -> Iterat
         if transpose.graph is None:
             continue
         for start in (first(transpose).producer(), *transpose.outputs[0].consumers()):
-            if start is None or start in seen or start not in order or not _is_member(start):
+            if start is None or start in seen or start not in order:
                 continue
-            region, count = [start], movable_rank(start)
+            if not (count := _member_rank(start)):
+                continue
+            region = [start]
             seen.add(start)
             for node in region:
-                for other in _neighbours(node, count, seen):
-                    if other in order and other not in seen and _is_member(other) == count:
+                for other in _neighbours(node, count):
+                    if other in order and other not in seen and _member_rank(other) == count:
                         seen.add(other)
                         region.append(other)
             yield sorted(region, key=order.__getitem__)
@@ -97,19 +102,19 @@ def is_broadcast_scalar(value: ir.Value, count: int) -> bool:
     return len(shape) < count and all(size == 1 for size in shape)
 
 
-def _is_member(node: ir.Node) -> int:
-    """Return the rank of a node that can turn. The widening of a weight follows by itself."""
+def _member_rank(node: ir.Node) -> int:
+    """Return the rank of a node that can turn, or 0. A weight's widening follows by itself."""
     count = movable_rank(node) if node.graph is not None else 0
     return 0 if count < 2 or expander(node.outputs[0]) else count
 
 
-def _neighbours(node: ir.Node, count: int, seen: set[ir.Node]) -> Iterator[ir.Node]:
+def _neighbours(node: ir.Node, count: int) -> Iterator[ir.Node]:
     for value in data_inputs(node):
         if rank(value) == count and (producer := value.producer()):
             yield producer
     for value in node.outputs:
         if rank(value) == count:
-            yield from (user for user in value.consumers() if value in data_inputs(user))
+            yield from (user for user, index in value.uses() if is_data(user, index))
 
 
 def _candidates(model: ir.Model, region: list[ir.Node]) -> dict[Perm, list[ir.Node]]:
@@ -199,25 +204,28 @@ class _Pricing:
 
     def ties(self) -> list[_Tie]:
         found: list[_Tie] = []
-        sources: dict[ir.Value, None] = {}
+        outside: dict[ir.Value, list[tuple[ir.Node, Perm]]] = {}
         for node, move in self.moves.items():
             for value in node.outputs:
                 found += self._output_ties(node, value, move.outputs)
             for value in data_inputs(node):
-                if not is_broadcast_scalar(value, len(self.perm)) and not self._is_inner(value):
-                    sources[untransposed(value)[0] if rank(value) == len(self.perm) else value] = (
-                        None
-                    )
+                if is_broadcast_scalar(value, len(self.perm)) or self._is_inner(value):
+                    continue
+                full = rank(value) == len(self.perm)
+                source, layout = untransposed(value) if full else (value, None)
+                outside.setdefault(source, []).append((node, layout or self.plain))
             if node.op_type in SOFTMAXES:
                 found.append(self._softmax_tie(node, move))
-        for source in sources:
-            found += self._input_ties(source)
+        for source, readers in outside.items():
+            if constant_tensor(source) is None:
+                found += self._input_ties(source, readers)
         return [tie for tie in found if tie[1]]
 
     def _is_inner(self, value: ir.Value) -> bool:
-        return value.producer() in self.moves and rank(value) == len(self.perm) == len(
-            self.moves[value.producer()].outputs  # type: ignore[index]
-        )
+        """Say whether a value would be turned just as its readers want it."""
+        producer = value.producer()
+        move = None if producer is None else self.moves.get(producer)
+        return move is not None and move.outputs == self.perm
 
     def _readers(self, value: ir.Value) -> Iterator[tuple[ir.Node | None, Perm]]:
         """Yield each reader that can turn, or None for one that cannot, and the layout it reads."""
@@ -230,7 +238,7 @@ class _Pricing:
                 perm = permutation(user)
                 if perm is not None and view is value:
                     views.append((user.outputs[0], perm))
-                elif user in self.moves and index < len(data_inputs(user)):
+                elif user in self.moves and is_data(user, index):
                     yield user, layout
                 elif kind(user) != "Shape":
                     yield None, layout
@@ -255,21 +263,15 @@ class _Pricing:
             yield [node, True], _RESHAPE if is_ordered(stays) else _TRANSPOSE
             yield [node, False], _RESHAPE if is_ordered(turns) else _TRANSPOSE
 
-    def _input_ties(self, source: ir.Value) -> Iterator[_Tie]:
-        if constant_tensor(source) is not None:
-            return
-        count = len(self.perm)
-        fixed: set[Perm] = set()
+    def _input_ties(self, source: ir.Value, readers: list[tuple[ir.Node, Perm]]) -> Iterator[_Tie]:
+        others = islice(self._readers(source), _MAX_READERS)
+        paid_anyway = {layout for reader, layout in others if reader is None}
         needs: dict[tuple[Perm, bool], list[ir.Node | bool]] = {}
-        for reader, layout in self._readers(source):
-            if reader is None or len(layout) > count:
-                fixed.add(layout)
-            elif len(layout) == count or is_ordered(layout):
-                layout = layout if len(layout) == count else self.plain
-                needs.setdefault((layout, False), [True]).append(reader)
-                needs.setdefault((compose(layout, self.perm), True), [False]).append(reader)
+        for reader, layout in readers:
+            needs.setdefault((layout, False), [True]).append(reader)
+            needs.setdefault((compose(layout, self.perm), True), [False]).append(reader)
         for (layout, _), members in needs.items():
-            if layout not in fixed:
+            if layout not in paid_anyway:
                 yield members, _price(source, layout)
 
     def _softmax_tie(self, node: ir.Node, move: Move) -> _Tie:

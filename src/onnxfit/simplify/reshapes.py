@@ -41,6 +41,17 @@ def transpose_as_reshape(model: ir.Model, node: ir.Node) -> ir.Value | None:
     return _reshape_from(model, node, first(node)) if _keeps_order(node) else None
 
 
+def make_bounds_scalar(model: ir.Model, node: ir.Node) -> bool:
+    """Squeeze the inputs of a Range that are vectors of one, and say whether there were any.
+
+    Runtimes accept those only as long as they cannot infer their shape, which folding ends.
+    """
+    vectors = [index for index, value in enumerate(node.inputs) if sizes(value) == (1,)]
+    for index in vectors:
+        set_input(node, index, Builder(model, before=node).Squeeze(node.inputs[index], axes=[0]))
+    return bool(vectors)
+
+
 def _keeps_order(node: ir.Node) -> bool:
     if (perm := permutation(node)) is not None:
         return not moves_data(first(node), perm)

@@ -12,12 +12,13 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant_tensor, operand
 from onnxfit.graph.shapes import static_shape
-from onnxfit.graph.sizes import Dim, Element, elements, quotient, sizes
+from onnxfit.graph.sizes import Dim, Element, elements, is_size, quotient, sizes
 from onnxfit.simplify.rewrite import set_input, set_setting
 
 ROI, SCALES, SIZES = 1, 2, 3
 _OPTIONAL_SINCE, _AXES_SINCE = 13, 18
 _EXACT_BELOW = 2**24
+_CLOSE_UP_TO = 512  # Here a scale's last bit moves a sample by less than 1e-4 pixels.
 
 
 def is_cropping(node: ir.Node) -> bool:
@@ -49,6 +50,11 @@ def _fix_size(model: ir.Model, node: ir.Node) -> bool:
         return False
     builder = Builder(model, before=node)
     scales = [_exact_scale(given[axis], size) for axis, size in zip(axes, wanted, strict=True)]
+    if builder.opset < _AXES_SINCE:
+        scales = [
+            scale or _close_scale(node, given[axis], size)
+            for scale, axis, size in zip(scales, axes, wanted, strict=True)
+        ]
     if None not in scales:
         set_input(node, SCALES, builder.const(np.array(scales, np.float32)))
         set_input(node, SIZES, None)
@@ -62,14 +68,43 @@ def _fix_size(model: ir.Model, node: ir.Node) -> bool:
 
 
 def _exact_scale(given: Dim, wanted: Element) -> float | None:
-    """Return the ratio of two sizes if float32 holds it exactly.
-
-    Any other scale may round to another size, and places the samples by itself, not by the ratio.
-    """
+    """Return the ratio of two sizes if float32 holds it exactly."""
     if isinstance(given, int) and isinstance(wanted, int):
         if not 0 < given < _EXACT_BELOW or not 0 < wanted < _EXACT_BELOW:
             return None
         scale = float(np.float32(wanted / given))
         return scale if scale * given == wanted else None
-    factor = None if wanted is None else quotient(wanted, given)
+    factor = quotient(wanted, given) if is_size(wanted) else None
     return factor if isinstance(factor, int) and factor > 0 else None
+
+
+def _close_scale(node: ir.Node, given: Dim, wanted: Element) -> float | None:
+    """Return the float32 just above the ratio of two sizes, if that resizes as the ratio does.
+
+    One just below would round the size down.
+    """
+    if not isinstance(given, int) or not isinstance(wanted, int):
+        return None
+    if not (1 < given <= _CLOSE_UP_TO and 1 < wanted <= _CLOSE_UP_TO):
+        return None
+    if attribute(node, "mode", "nearest") == "nearest" and _has_tie(node, given, wanted):
+        return None
+    scale = np.float32(wanted / given)
+    return float(
+        scale if float(scale) * given > wanted else np.nextafter(scale, np.float32(np.inf))
+    )
+
+
+def _has_tie(node: ir.Node, given: int, wanted: int) -> bool:
+    """Say whether a sample may fall just where the slightest shift picks another pixel."""
+    index = np.arange(wanted)
+    match attribute(node, "coordinate_transformation_mode", "half_pixel"):
+        case "asymmetric":
+            halves = 2 * index[1:] * given
+        case "half_pixel" | "pytorch_half_pixel":
+            halves = (2 * index + 1) * given - wanted
+        case _:
+            return True
+    # Each sample is at ``halves / wanted`` half pixels. Rounding turns at the odd ones.
+    turns_at = wanted if attribute(node, "nearest_mode", "round").startswith("round") else 0
+    return bool((halves % (2 * wanted) == turns_at).any())

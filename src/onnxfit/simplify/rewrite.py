@@ -72,7 +72,7 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
     node.replace_input_with(index, value)
     while node.inputs[-1] is None:
         node.resize_inputs(len(node.inputs) - 1)
-    discard([old and old.producer()])
+    discard([old.producer() if old else None])
 
 
 def set_setting(model: ir.Model, node: ir.Node, name: str, value: Any) -> None:

@@ -19,9 +19,9 @@ from onnxfit.simplify.fold import fold_constants, fold_elements
 from onnxfit.simplify.noops import NO_OPS
 from onnxfit.simplify.quantized import cancel_requantization
 from onnxfit.simplify.repeats import Repeats
-from onnxfit.simplify.reshapes import simplify_reshaping
+from onnxfit.simplify.reshapes import make_bounds_scalar, simplify_reshaping
 from onnxfit.simplify.resize import simplify_resize
-from onnxfit.simplify.rewrite import Rule, substitute
+from onnxfit.simplify.rewrite import Rule, kind, substitute
 from onnxfit.simplify.stored import move_onto_weight
 from onnxfit.simplify.transposes import measure_before_transpose, merge_transposes
 
@@ -80,9 +80,10 @@ def _sweep_bodies(
 
 
 def _rewrite(model: ir.Model, node: ir.Node, repeats: Repeats) -> Sequence[ir.Value] | None:
-    if not infer_outputs(model, node):
-        node.meta["rejected"] = True
-        return None
+    accepted = infer_outputs(model, node)
+    node.meta["rejected"] = not accepted
+    if not accepted:
+        return node.outputs if kind(node) == "Range" and make_bounds_scalar(model, node) else None
     if node.domain:
         return None
     result: ir.Value | Sequence[ir.Value] | None = None
