@@ -48,6 +48,21 @@ def test_masks_are_ones_with_padding_on_the_right(kind):
     assert (np.diff(padded.astype(int)) <= 0).all()
 
 
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("bool", "y = Where(a, lowest, x)"),
+        ("bool", "y = Where(a, x, lowest)"),
+        ("bool", "opposite = Not(a) y = Where(opposite, lowest, x)"),
+        ("float", "penalty = Mul(a, lowest) y = Add(x, penalty)"),
+    ],
+)
+def test_the_graph_says_whether_a_mask_marks_content_or_padding(kind, body):
+    text = f"(float[2,8] x, {kind}[2,8] a) => (float[2,8] y) {{ {body} }}"
+    for steps in trial(text, {"lowest": np.float32(-1e9)}).outputs.values():
+        assert (steps[0]["y"] < -100).sum(1).tolist() == [0, 2]
+
+
 def test_a_mask_that_is_added_is_zero_on_content():
     text = "(float[2,8] x, float[2,8] mask) => (float[2,8] y) { y = Add(x, mask) }"
     assert trial(text).values("mask")[0][1].tolist() == [0] * 6 + [-10000] * 2

@@ -68,7 +68,7 @@ class _Search:
             self._first_that_runs(_NOTHING, self.recipes.variations(accepted, accepted.flags))
 
     def _none_runs(self) -> str:
-        needed = [str(port) for port in self.ports if not port.has_default]
+        needed = [str(port) for port in self.ports if not (port.has_default or port.is_state)]
         first, last = str(self.refusals[0]), str(self.refusals[-1])
         reasons = last if first == last else f"first: {first}\n  last: {last}"
         return (

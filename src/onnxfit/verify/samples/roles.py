@@ -57,7 +57,7 @@ class Role:
 
 _KNOB = Role(Kind.BOUNDED, 0.6, 1.0)
 _MOST_SETTINGS = 16
-_HUGE_GAIN = 1000
+_HUGE_PENALTY = -1000
 _ADDITIVE_PADDING = -10000.0
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 _TABLE_OF_SLOT = {  # The operand that holds the table.
@@ -91,7 +91,7 @@ def read_role(name: str, dtype: ir.DataType, sizes: Sizes, uses: Sequence[Use]) 
     uses = [use for use in uses if use.trail.threshold is None]
     if dtype == ir.DataType.BOOL:
         padded = len(sizes) > 1 or _named(name, "mask")
-        return _mask(name) if padded else Role(Kind.BOUNDED)
+        return _mask(name, uses) if padded else Role(Kind.BOUNDED)
     if dtype.is_integer():
         return _integer_role(name, dtype, sizes, uses)
     return _float_role(name, sizes, uses, count)
@@ -124,21 +124,32 @@ def _setting(uses: Sequence[Use], count: int) -> Role | None:
     return Role(Kind.SETTING, values=values) if values else None
 
 
-def _mask(name: str) -> Role:
-    """PyTorch's ``key_padding_mask`` marks the padding; the others mark the content."""
-    return Role(Kind.MASK, 1, 0) if _named(name, "key_padding") else Role(Kind.MASK)
+def _mask(name: str, uses: Sequence[Use]) -> Role:
+    """Most masks mark the content, but some, as PyTorch's ``key_padding_mask``, the padding."""
+    penalised = next((value for value in map(_penalised_value, uses) if value is not None), None)
+    marks_padding = _named(name, "key_padding") if penalised is None else penalised == 1
+    return Role(Kind.MASK, 1, 0) if marks_padding else Role(Kind.MASK)
+
+
+def _penalised_value(use: Use) -> int | None:
+    """Return which of 0 and 1 alone leads to a huge penalty, as 0 in ``(1 - mask) * -10000``."""
+    results = [use.trail.offset, use.trail.gain + use.trail.offset]
+    if use.op_type == "Where" and use.index == 0 and use.trail.threshold is None:
+        results = [scalar(use.node.inputs[1 if result else 2]) or 0 for result in results]
+    if min(results) <= _HUGE_PENALTY and max(results) == 0:
+        return results.index(min(results))
+    return None
 
 
 def _is_penalised(use: Use) -> bool:
-    """Say whether ones become zero and zeros a huge penalty, as in ``(1 - mask) * -10000``."""
-    return use.trail.gain >= _HUGE_GAIN and use.trail.gain == -use.trail.offset
+    return _penalised_value(use) is not None
 
 
 def _integer_role(name: str, dtype: ir.DataType, sizes: Sizes, uses: Sequence[Use]) -> Role:
     if role := _indices(name, uses) or _lengths(name, sizes, uses):
         return role
     if _named(name, "mask") or any(map(_is_penalised, uses)):
-        return _mask(name)
+        return _mask(name, uses)
     if dtype.bitwidth <= 16 and (role := _stored_signal(name, dtype, sizes, uses)):
         return role
     if _named(name, "pos(ition|_id|$)"):
@@ -243,7 +254,7 @@ def _float_role(name: str, sizes: Sizes, uses: Sequence[Use], count: int) -> Rol
     if role := _indices(name, uses):
         return role
     if any(map(_is_penalised, uses)):
-        return Role(Kind.MASK)
+        return _mask(name, uses)
     if not _named(name, "mask") and (role := _quantized_floats(sizes, uses)):
         return role
     ends = [use for use in uses if use.final]

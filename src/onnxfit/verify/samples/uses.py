@@ -17,7 +17,7 @@ COMPARISONS = frozenset(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEq
 _MOST_VALUES = 64  # An input shows its meaning early, and a bound keeps the whole reading linear.
 _MOST_CHANNELS = 4  # A constant this small is a normalisation, not a weight.
 _CASTS = frozenset(["Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"])
-_KEEP_AXES = _CASTS | {"Identity", "Clip", "Not", "OptionalGetElement"}
+_KEEP_AXES = _CASTS | {"Identity", "Clip", "OptionalGetElement"}
 _RESHAPES = frozenset(["Reshape", "Flatten", "Squeeze", "Expand", "Tile"])
 _MOVE_DATA = _RESHAPES | {"Slice", "Split", "Gather", "Pad", "ReverseSequence"}
 _MIX_DATA = frozenset(["Concat", "Where", "And", "Or", "Xor"])
@@ -116,6 +116,8 @@ def _through(model: ir.Model, use: Use) -> Trail | None:
         return None if use.slot == "condition" else replace(trail, axes=())
     if use.index:
         return None
+    if op_type == "Not":
+        return replace(trail, gain=-trail.gain, offset=1 - trail.offset)
     if op_type in _KEEP_AXES:
         return trail
     if op_type in _MOVE_DATA:
