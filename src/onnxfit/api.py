@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ from onnxfit.runtimes.ort import OnnxRuntime
 
 if TYPE_CHECKING:
     from onnxfit.importers.source import Workspace
+
+_ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 def convert(source: object, output: PathLike | None = None, **options: Unpack[Keywords]) -> Result:
@@ -57,6 +60,7 @@ def _do(
         _refuse_as_report(page, models)
     try:
         with ExitStack() as cleanup:
+            _collect_less_often(cleanup)
             folder = tempfile.TemporaryDirectory(prefix="onnxfit-", ignore_cleanup_errors=True)
             scratch = Path(cleanup.enter_context(folder))
             runtime = cleanup.enter_context(OnnxRuntime(options.limits, scratch))
@@ -73,6 +77,14 @@ def _do(
 
         write_page(result, page)
     return result
+
+
+def _collect_less_often(cleanup: ExitStack) -> None:
+    """A graph is many small objects that all stay alive, so searching them for garbage is waste."""
+    thresholds = gc.get_threshold()
+    if 0 < thresholds[0] < _ALLOCATIONS_PER_COLLECTION:
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        cleanup.callback(gc.set_threshold, *thresholds)
 
 
 def _refuse_as_report(page: Path, models: list[object]) -> None:

@@ -198,7 +198,8 @@ def _verification_options(parser: argparse.ArgumentParser) -> Callable[..., Any]
         "--data",
         action="append",
         metavar="PATH",
-        help="* samples: .npz, .npy, test_data_set_*, images, or a folder of them (default: generated)",
+        help="* samples: .npz, .npy, test_data_set_*, images, or a folder of them"
+        " (default: generated)",
     )
     add("--image", metavar="RECIPE", help="how images become input: mean, scale and channel order")
     add(

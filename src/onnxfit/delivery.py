@@ -19,7 +19,7 @@ from onnxfit.options import Options
 from onnxfit.precision.apply import apply_plan
 from onnxfit.precision.observe import Observations
 from onnxfit.precision.plan import Plan, Planner
-from onnxfit.precision.search import MARGIN, search
+from onnxfit.precision.search import MARGIN, Search
 from onnxfit.report import words
 from onnxfit.report.records import output_records
 from onnxfit.report.result import Problem
@@ -96,14 +96,20 @@ class Delivery:
         self, examiner: Examiner, planner: Planner, plan: Plan, found: Examination
     ) -> Plan | None:
         # Each round runs only the ways that were near the limit; the written file meets them all.
-        ways = [verdict.subject for verdict in found.verdicts if verdict.excess > MARGIN]
+        near = [verdict for verdict in found.verdicts if verdict.excess > MARGIN]
+        ways = [verdict.subject for verdict in sorted(near, key=lambda verdict: -verdict.excess)]
 
         def evaluate(candidate: Plan) -> Verdict:
             model = apply_plan(self.baseline, candidate, self.ports)
-            verdicts = [examiner.judge(way.running(model)) for way in ways]
+            verdicts = []
+            for way in ways:
+                verdicts.append(examiner.judge(way.running(model)))
+                if verdicts[-1].excess > 1:
+                    break
             return max(verdicts, key=lambda verdict: verdict.excess)
 
-        return search(planner, examiner.bench, plan, found.worst, evaluate, self.options.progress)
+        search = Search(planner, examiner.bench, evaluate, self.options.progress)
+        return search.improve(plan, found.worst)
 
     def _tracer(self, verdict: Verdict, seen: Observations) -> Tracer:
         sample = verdict.worst[1].worst_sample

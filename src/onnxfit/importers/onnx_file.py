@@ -29,7 +29,9 @@ def import_onnx(path: Path, workspace: Workspace) -> Source:
         )
     file = read_onnx(path)
     model = file.model
-    repeated = [name for name, n in Counter(node.name for node in model.graph).items() if n > 1]
+    repeated = [
+        name for name, n in Counter(node.name for node in model.graph).items() if name and n > 1
+    ]
     mends = [Mend(name or "", "another node has this name", "renamed it") for name in repeated]
     if arrange(model):
         mends.append(Mend("", "the nodes are not in the order in which they run", "sorted them"))

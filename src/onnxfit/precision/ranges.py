@@ -26,11 +26,13 @@ class Range:
     size: float
     observed: bool = True
     """False if it is a guess from the graph and its weights."""
+    outliers: float = 0.0
+    """What it may reach on rare inputs."""
 
     @property
     def peak(self) -> float:
         """The largest magnitude; infinite if the value holds NaN."""
-        return math.inf if math.isnan(self.rms) else max(self.high, -self.low, 0.0)
+        return math.inf if math.isnan(self.rms) else max(self.high, -self.low, self.outliers)
 
     @property
     def is_one_signed(self) -> bool:
@@ -58,21 +60,19 @@ class Bounds:
 
     def trouble(self, found: Range) -> str | None:
         """Say what is wrong with holding a computed value in this type."""
-        verb = "reaches" if found.observed else "may reach"
-        if found.peak > self.largest:
-            return f"{verb} {found.peak:.3g}, past {self.name}'s {self.largest:.5g}"
+        verb = "reaches" if found.observed and found.peak != found.outliers else "may reach"
         if found.peak > self.ceiling:
-            return f"{verb} {found.peak:.3g}, too near {self.name}'s {self.largest:.5g}"
+            return f"is too large for {self.name} (it {verb} {found.peak:.3g})"
         if found.observed and 0 < found.peak < self.floor:
-            return f"stays below {found.peak:.1g}, where {self.name} loses its digits"
+            return f"is too small for {self.name} (at most {found.peak:.1g})"
         return None
 
     def constant_trouble(self, found: Range) -> str | None:
         """Say what is wrong with storing a constant in this type. It needs no headroom."""
         if found.peak > self.largest:
-            return f"reaches {found.peak:.3g}, past {self.name}'s {self.largest:.5g}"
+            return f"is too large for {self.name} ({found.peak:.3g})"
         if 0 < found.peak < (self.smallest if found.size == 1 else self.floor * HEADROOM):
-            return f"is at most {found.peak:.1g}, where {self.name} loses its digits"
+            return f"is too small for {self.name} (at most {found.peak:.1g})"
         return None
 
 

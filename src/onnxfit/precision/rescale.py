@@ -24,7 +24,7 @@ from onnxfit.precision.survey import Survey
 
 _BOLDEST_GUESS = 2.0**-6
 """Ranges that were only guessed may be far too large, and scaling by them would underflow."""
-_SMALLEST_SCALED_RMS = 64
+_SMALLEST_SCALED_RMS = 32
 """In smallest normal numbers."""
 
 
@@ -62,10 +62,11 @@ def choose_rescale(survey: Survey, node: ir.Node, bounds: Bounds) -> Rescale | N
         more = _power_of_two((bounds.ceiling / 2 if peak > 1 else 1) / peak)
         # A weight is scaled once, here, where anything else costs a Mul on every run.
         for index in sorted((1, 0), key=lambda index: not fixed[index]):
-            if _holds((left, right)[index], factors[index] * more, bounds):
-                factors[index] *= more
-                break
-        else:
+            least, most = _factor_limits((left, right)[index], bounds)
+            taken = min(max(factors[index] * more, least), most) / factors[index]
+            if (taken < 1) == (more < 1):
+                factors[index], more = factors[index] * taken, more / taken
+        if more != 1:
             return None
     chosen, bias = Rescale(*factors), survey.ranges.get(operand(node, 2))  # type: ignore[arg-type]
     if bias is not None and bias.peak * chosen.factors[2] > bounds.ceiling:
@@ -97,9 +98,10 @@ def _own_factor(found: Range, is_constant: bool, bounds: Bounds) -> float:
     return _power_of_two((bounds.ceiling / 2 if found.peak > 1 else 1) / found.peak)
 
 
-def _holds(found: Range, factor: float, bounds: Bounds) -> bool:
-    is_large_enough = found.rms * factor >= bounds.smallest * _SMALLEST_SCALED_RMS or factor > 1
-    return is_large_enough and found.peak * factor <= bounds.ceiling
+def _factor_limits(found: Range, bounds: Bounds) -> tuple[float, float]:
+    """Return the factors between which an operand keeps its digits, and its headroom."""
+    least = 2 * _power_of_two(bounds.smallest * _SMALLEST_SCALED_RMS / max(found.rms, 1e-30))
+    return least, _power_of_two(bounds.largest / (found.peak * HEADROOM))
 
 
 def _power_of_two(at_most: float) -> float:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnxfit.graph.kinds import MOVERS
 from onnxfit.graph.names import name_of
 from onnxfit.precision.blame import blame_roundings
-from onnxfit.precision.meaning import Reasons
 from onnxfit.precision.plan import Plan, Planner
 from onnxfit.verify.bench import Bench
 from onnxfit.verify.judge import Verdict
@@ -20,58 +20,103 @@ MARGIN = 0.5
 """The share of the tolerance that the samples may use, as users' inputs differ from them."""
 
 _AIM = 0.8 * MARGIN
-_LEAST_SHARES = (0, 0, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1)
+_LEAST_SHARES = (0, 0, 0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 1)
 """Of what is still narrow, by round. The estimates may mislead, and this ends the search anyway."""
 _NODE_COST = 0.002
 """What widening any node costs in casts, as a share of the model's multiplying."""
+_MOST_WORK_IN_A_ROUND = 0.25
+_WORTH_A_RUN, _MOST_STEPS_BACK = 0.04, 2
+_WORTHWHILE_SHARE = 0.25
+"""A margin is not worth the last of the gain: a plan within the tolerance may stop here."""
 
 
-def search(
-    planner: Planner,
-    bench: Bench,
-    plan: Plan,
-    verdict: Verdict,
-    evaluate: Callable[[Plan], Verdict],
-    progress: Callable[[str], None],
-) -> Plan | None:
-    """Improve on a plan that got this verdict. Return None if no narrowing meets the tolerance."""
-    widened: Reasons = {}
-    wide_weights: set[ir.Value] = set()
-    sizes = {name_of(value): found.size for value, found in planner.survey.ranges.items()}
-    fallback, tracer = plan if verdict.excess <= 1 else None, None
-    for number, least_share in enumerate(_LEAST_SHARES, 1):
-        progress(f"searching, round {number}: the error is {verdict.excess:.2g} of the tolerance")
+@dataclass(frozen=True)
+class _Attempt:
+    exact: list[ir.Value]
+    """The values and weights that are not to be rounded."""
+    plan: Plan
+    verdict: Verdict
+
+    @property
+    def share(self) -> float:
+        return self.plan.narrow_share or 0.0
+
+
+@dataclass
+class Search:
+    planner: Planner
+    bench: Bench
+    evaluate: Callable[[Plan], Verdict]
+    progress: Callable[[str], None]
+    _tracer: Tracer | None = None
+
+    def improve(self, plan: Plan, verdict: Verdict) -> Plan | None:
+        """Start from a plan and its verdict. Return None if no narrowing meets the tolerance."""
+        attempts = [last := _Attempt([], plan, verdict)]
+        cleared = set[ir.Value]()
+        for number, least_share in enumerate(_LEAST_SHARES, 1):
+            self.progress(f"searching, round {number}: {last.verdict.excess:.2g} of the tolerance")
+            suspects = self._suspects(last, least_share, () if least_share else cleared)
+            if (attempt := self._try([*last.exact, *suspects])) is None:
+                break
+            attempts.append(attempt)
+            if attempt.verdict.excess <= MARGIN:
+                attempts += self._step_back(last, attempt)
+                break
+            in_vain = math.isclose(attempt.verdict.excess, last.verdict.excess, rel_tol=0.02)
+            if in_vain and not least_share and math.isfinite(last.verdict.excess):
+                cleared.update(suspects)
+            else:
+                last = attempt
+        return _best(attempts)
+
+    def _try(self, exact: list[ir.Value]) -> _Attempt | None:
+        holders = (node for value in exact for node in _holders(value))
+        plan = self.planner.plan(
+            dict.fromkeys(holders, "rounding here costs too much accuracy"), exact
+        )
+        return _Attempt(exact, plan, self.evaluate(plan)) if plan.narrow or plan.stored else None
+
+    def _step_back(self, failed: _Attempt, passed: _Attempt) -> Iterator[_Attempt]:
+        """Halve the last step while it cost much more than was needed."""
+        for _ in range(_MOST_STEPS_BACK):
+            middle = (len(failed.exact) + len(passed.exact)) // 2
+            if failed.share - passed.share < _WORTH_A_RUN or middle == len(failed.exact):
+                return
+            if (attempt := self._try(passed.exact[:middle])) is not None:
+                yield attempt
+                is_enough = attempt.verdict.excess <= MARGIN
+                failed, passed = (failed, attempt) if is_enough else (attempt, passed)
+
+    def _suspects(
+        self, last: _Attempt, least_share: float, cleared: Collection[ir.Value]
+    ) -> list[ir.Value]:
+        survey, verdict = self.planner.survey, last.verdict
         sample = verdict.worst[1].worst_sample
         assert sample is not None
-        if tracer is None or tracer.sample != sample:
-            tracer = Tracer(bench, sample, sizes)
-        failing = {
-            k: min(f.excess, 1e3) ** 2 for k, f in verdict.findings.items() if f.excess > _AIM
-        }
-        errors = tracer.errors(verdict.subject)
-        real_sums = planner.profile.narrow_sums and verdict.subject.is_device
+        if self._tracer is None or self._tracer.sample != sample:
+            sizes = {name_of(value): found.size for value, found in survey.ranges.items()}
+            self._tracer = Tracer(self.bench, sample, sizes)
         blame = blame_roundings(
-            planner.survey, plan, tracer.truth, errors, failing, real_sums=real_sums
+            survey,
+            last.plan,
+            self._tracer.truth,
+            self._tracer.errors(verdict.subject),
+            {k: min(f.excess, 1e3) ** 2 for k, f in verdict.findings.items() if f.excess > _AIM},
+            real_sums=self.planner.profile.narrow_sums and verdict.subject.is_device,
         )
+        blame = {value: share for value, share in blame.items() if value not in cleared}
         needed = 1 - (_AIM / verdict.excess) ** 2 if math.isfinite(verdict.excess) else 0.5
-        for value in _culprits(planner, plan, blame, needed, least_share):
-            widened |= dict.fromkeys(_holders(value), "rounding here costs too much accuracy")
-            wide_weights.add(value)
-        had_products, plan = bool(plan.narrow_share), planner.plan(widened, wide_weights)
-        if not (plan.narrow or plan.stored) or (
-            fallback and had_products and not plan.narrow_share
-        ):
-            break  # A margin is not worth all of the gain.
-        verdict = evaluate(plan)
-        if verdict.excess <= MARGIN:
-            return plan
-        if verdict.excess <= 1 and (fallback is None or _keeps_most(plan, fallback)):
-            fallback = plan
-    return fallback
+        return _culprits(self.planner, last.plan, blame, needed, least_share)
 
 
-def _keeps_most(plan: Plan, earlier: Plan) -> bool:
-    return (plan.narrow_share or 0) >= 0.8 * (earlier.narrow_share or 0)
+def _best(attempts: Sequence[_Attempt]) -> Plan | None:
+    passing = [attempt for attempt in attempts if attempt.verdict.excess <= 1]
+    worthwhile = [attempt for attempt in passing if attempt.share >= _WORTHWHILE_SHARE] or passing
+    if safe := [attempt for attempt in worthwhile if attempt.verdict.excess <= MARGIN]:
+        return min(safe, key=lambda attempt: len(attempt.exact)).plan
+    best = min(worthwhile, key=lambda attempt: attempt.verdict.excess, default=None)
+    return best and best.plan
 
 
 def _culprits(
@@ -91,10 +136,17 @@ def _culprits(
     # The last of the blame is spread too thin to trust, so a round takes most of it at most.
     needed = min(needed, 0.95) * sum(blame.values())
     chosen: list[ir.Value] = []
+    widened, spent = set[ir.Node](), 0.0
     for value in ranked:
-        if needed <= 0 and len(chosen) >= max(1, least_share * len(ranked)):
+        is_enough = needed <= 0 or spent > _MOST_WORK_IN_A_ROUND
+        if is_enough and len(chosen) >= max(1, least_share * len(ranked)):
             break
         chosen.append(value)
+        fresh = [
+            node for node in _holders(value) if node.name in plan.narrow and node not in widened
+        ]
+        widened.update(fresh)
+        spent += sum(survey.work.get(node, 0.0) for node in fresh) / all_work
         needed -= blame[value]
     return chosen
 

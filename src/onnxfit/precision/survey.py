@@ -17,6 +17,7 @@ from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import INLINE_BYTES
 from onnxfit.precision.estimate import Estimator, typical_size
 from onnxfit.precision.observe import Observations
+from onnxfit.precision.outliers import allow_for_outliers
 from onnxfit.precision.ranges import Range, scan
 
 _TYPICAL_DEPTH = 64
@@ -57,6 +58,7 @@ def survey(model: ir.Model, weights: dict[ir.Value, Range], seen: Observations) 
         n for n in nodes if n.op_type in MULTIPLIERS and tensor_type(n.inputs[0]) == FLOAT
     ]
     depths = {node: seen.depths.get(name_of(node)) or _depth(node) for node in multipliers}
+    allow_for_outliers(nodes, ranges)
     Estimator(model, ranges, depths).fill(model.graph)
     work = {node: _work(node, ranges, depths[node]) for node in multipliers}
     if any(found.observed for value, found in ranges.items() if value not in weights):

@@ -19,7 +19,7 @@ EVIDENCE = {
     "none": "nothing was run",
 }
 
-_MEASURED = re.compile(r"(?<=reaches )[\d.e+]+, |(?<=reach )[\d.e+]+, |inf, ")
+_MEASURED = re.compile(r" \(.*?\)")
 
 
 def printable(text: object) -> str:

@@ -20,8 +20,8 @@ from onnxfit.verify.compare import relative_error
 from onnxfit.verify.samples import Sample
 from onnxfit.verify.taps import Channel, add_taps
 
-_WIDTH = 2048
-_MOST_ELEMENTS = 1 << 24
+_WIDTH = 16384
+_MOST_ELEMENTS = 1 << 22
 _FIRST_STRIDED_SLICE = 10
 
 
@@ -51,7 +51,8 @@ class Tracer:
             if (node := value.producer()) and node.op_type not in REARRANGERS
             if tensor_type(value) in FLOATS
         }
-        self._width = max(16, min(_WIDTH, _MOST_ELEMENTS // max(len(self._names), 1)))
+        largest = int(max(sizes.values(), default=_WIDTH))
+        self._width = max(64, min(_WIDTH, largest, _MOST_ELEMENTS // max(len(self._names), 1)))
         self.truth = self._read(bench.on_cpu(bench.baseline))
 
     def errors(self, subject: Subject) -> dict[str, float]:
