@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnxfit.errors import VerificationError
 from onnxfit.graph.tensors import Array
 from onnxfit.importers.tflite.model import Model, Operator, Tensor
+from onnxfit.importers.tflite.ops.detection import clear_unwritten
 from onnxfit.importers.tflite.part import Part, called_operators
 from onnxfit.importers.tflite.translation import translate_part
 from onnxfit.runtimes.litert import LiteRt, Tensors
@@ -71,6 +72,8 @@ class LayerCheck:
             groups = list(self._groups(suspects, sizes))
             for group in groups:
                 values = self._litert.traced(self._watched(group), is_last=group is groups[-1])
+                for step in values:
+                    clear_unwritten(group, self._index, step)
                 faults |= self._faults(group, values)
                 moved = moved or any(map(_is_varied, self._results(group, values[-1])))
             wrong = {layer: fault for layer, fault in (wrong or faults).items() if layer in faults}

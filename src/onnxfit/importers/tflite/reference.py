@@ -10,6 +10,7 @@ from onnxfit.graph.tensors import Array
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tflite.layers import LayerCheck, why_incomparable
 from onnxfit.importers.tflite.model import Model, Tensor
+from onnxfit.importers.tflite.ops.detection import clear_unwritten
 from onnxfit.importers.tflite.part import Part, called_operators
 from onnxfit.importers.tflite.translation import Translation
 from onnxfit.runtimes.litert import LiteRt, Tensors
@@ -37,6 +38,7 @@ class LiteRtReference:
         self._litert, self._imported = litert, imported
         subgraph = model.subgraphs[part.subgraph]
         index = {tensor: position for position, tensor in enumerate(subgraph.tensors)}
+        self._operators, self._index = part.operators, index
         self._inputs = {name: index[tensor] for name, tensor in part.inputs.items()}
         ports = {name: index[tensor] for name, tensor in part.outputs.items()}
         if not part.is_all_of(model):
@@ -80,6 +82,7 @@ class LiteRtReference:
         return {"ai-edge-litert": self._litert.version()}
 
     def _named(self, tensors: Tensors) -> Feed:
+        clear_unwritten(self._operators, self._index, tensors)
         return {name: tensors[index] for name, index in self._outputs.items()}
 
     def _stands_still(self, answers: Sequence[Feed]) -> bool:

@@ -26,6 +26,8 @@ class State:
         self, key: Hashable, name: str, dtype: ir.DataType, shape: Sequence[int | None]
     ) -> ir.Value:
         """Return what a slot holds, declaring it on first use."""
+        if key in self.current:
+            return self.current[key]
         if key not in self.ports:
             self.ports[key] = ir.Value(
                 name=fresh_name(self._model, f"{name or 'state'}_in"),

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import onnxfit
 from tests.importers.tflite.flatbuffer import Net, assert_close, integers, run_steps
-from tests.support import assert_valid, normal, op_counts
+from tests.support import assert_valid, normal, op_counts, run
 
 seeds = st.integers(0, 1000)
 
@@ -117,3 +118,24 @@ def test_quantised_detectors_break_ties_as_litert_does(seed, regular, least):
         nms_score_threshold=least,
         nms_iou_threshold=0.5,
     )
+
+
+@pytest.mark.parametrize("quant", [None, (0.02, 128)])
+def test_a_detector_that_finds_little_passes_verification(quant, tmp_path):
+    net = Net()
+
+    def head(*shape):
+        sample = integers(*shape, dtype=np.uint8) if quant else normal(*shape)
+        # The values on the way leave LiteRT's memory dirty for the detections.
+        return net.op("RESHAPE", [net.op("TILE", [net.input(sample, quant), [1, 1, 1]]), shape])
+
+    anchors = net.const(np.full((40, 4), 160, np.uint8) if quant else np.ones((40, 4), "f"), quant)
+    options = dict.fromkeys(["y_scale", "x_scale", "h_scale", "w_scale"], 5.0)
+    options |= {"num_classes": 2, "max_detections": 30, "max_classes_per_detection": 3}
+    options |= {"nms_score_threshold": 1.0, "nms_iou_threshold": 0.5}
+    operands = [head(1, 40, 4), head(1, 40, 2), anchors]
+    net.returns(net.op("TFLite_Detection_PostProcess", operands, options, [np.float32] * 4))
+    names = (net.graph.tensors[index].name for index in net.graph.inputs)
+    data = [dict(zip(names, net.feed, strict=True))]
+    onnxfit.convert(net.save(tmp_path / "net.tflite"), tmp_path / "net.onnx", data=data)
+    assert 0 < run(tmp_path / "net.onnx", data[0])[3] < 30

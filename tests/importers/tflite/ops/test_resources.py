@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnxfit.errors import InputError
-from tests.importers.tflite.flatbuffer import Net, integers, run_steps, schema
+from tests.importers.tflite.flatbuffer import Net, integers, schema
 from tests.importers.tflite.ops.test_control_flow import function, repeat
 from tests.support import normal, op_counts
 
@@ -95,20 +95,16 @@ def test_a_loop_changes_a_variable(passed):
     net.check(y, read(net, handle(net), x), steps=steps)
 
 
-def test_a_recurrent_layer_in_a_branch_keeps_its_state():
+def test_a_recurrent_layer_in_a_subgraph_starts_afresh_each_time():
     def recurrent(inner, given):
         operands = [given, normal(3, 3), normal(3, 3, seed=1), normal(3), inner.variable([1, 3])]
-        return inner.op("RNN", operands, schema.RNNOptionsT(4))
+        return [inner.op("RNN", operands, schema.RNNOptionsT(4))]
 
     net, x = Net(), normal(1, 3)
     options = schema.IfOptionsT(function(net, [x], recurrent), function(net, [x], lambda g, y: y))
-    net.returns(net.op("IF", [net.input(True), net.input(x)], options, np.float32))
-    source = net.translate()
-
-    results = run_steps(source.model, [[np.array(flag), x] for flag in (True, False, True)])
-    first = np.tanh(x @ normal(3, 3).T + normal(3))
-    second = np.tanh(x @ normal(3, 3).T + first @ normal(3, 3, seed=1).T + normal(3))
-    np.testing.assert_allclose([step[0] for step in results], [first, x, second], atol=1e-6)
+    y = net.op("IF", [net.input(True), net.input(x)], options, np.float32)
+    model = net.check(y, repeat(net, np.int32(3), [y], [x], recurrent), steps=[net.feed] * 2)
+    assert len(model.graph.inputs) == 2
 
 
 WORDS, NUMBERS = np.array([b"cat", "café".encode(), b"dog", b"cat"]), np.int64([7, 8, 9, 10])

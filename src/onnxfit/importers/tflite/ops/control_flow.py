@@ -11,10 +11,10 @@ from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.edit import remove_node
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims
-from onnxfit.importers.tflite.context import BOOL, INT64, Context, Value
+from onnxfit.importers.tflite.context import BOOL, FLOAT, INT64, Context, Value
 from onnxfit.importers.tflite.counted_loop import CountedLoop, with_unset_items
 from onnxfit.importers.tflite.loop_cells import as_one_node
-from onnxfit.importers.tflite.part import called_operators
+from onnxfit.importers.tflite.model import Tensor
 from onnxfit.importers.tflite.registry import builtin, complex_builtin
 from onnxfit.importers.tflite.variables import Variables
 
@@ -23,6 +23,7 @@ Sizes = list[int | None] | None
 
 @builtin("STABLEHLO_COMPOSITE", stored=True)
 def composite(b: Context, *inputs: Any, decomposition_subgraph_index: int) -> list[Any]:
+    _reset_variable_tensors(b)
     return b.call(decomposition_subgraph_index, inputs)
 
 
@@ -30,6 +31,7 @@ def composite(b: Context, *inputs: Any, decomposition_subgraph_index: int) -> li
 def branch(
     b: Context, condition: Value, *inputs: Any, then_subgraph_index: int, else_subgraph_index: int
 ) -> list[Any]:
+    _reset_variable_tensors(b)
     slots, before = _changed_slots(b, inputs), dict(b.state.current)
     bodies, endings = [b.nested("then"), b.nested("else")], []
     for body, index in zip(bodies, (then_subgraph_index, else_subgraph_index), strict=True):
@@ -54,7 +56,8 @@ def choose(b: Context, condition: Value, if_true: Value, if_false: Value) -> Val
 
 @builtin("WHILE", stored=True)
 def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index: int) -> list[Any]:
-    slots, subgraphs = _changed_slots(b, inputs), b.translator.source.subgraphs
+    slots = [*_changed_slots(b, inputs), *_reset_variable_tensors(b)]
+    subgraphs = b.translator.source.subgraphs
     counted = CountedLoop(subgraphs[body_subgraph_index], subgraphs[cond_subgraph_index], inputs)
     if not slots and (results := as_one_node(b, counted, inputs)):
         return results
@@ -151,7 +154,7 @@ def _close(body: Context, results: Sequence[Value]) -> ir.Graph:
 
 
 def _changed_slots(b: Context, arguments: Sequence[Any]) -> list[Hashable]:
-    """Declare the slots of state that this operator's subgraphs may change; return their keys."""
+    """Declare the resource variables that this operator's subgraphs assign, and return them."""
     variables, slots = Variables.of(b), list[Hashable]()
     for index in b.operator.subgraphs:
         for handle in variables.written(index, arguments):
@@ -159,12 +162,19 @@ def _changed_slots(b: Context, arguments: Sequence[Any]) -> list[Hashable]:
                 raise b.unsupported("that gives a variable its first value")
             variables.slot(b, handle)
             slots.append(handle)
-    for operator in called_operators(b.translator.source, [b.operator])[1:]:
-        for tensor in operator.inputs:
-            if tensor and tensor.is_variable:
-                b.translator.stored(b, {}, tensor)
-                slots.append(tensor)
     return list(dict.fromkeys(slots))
+
+
+def _reset_variable_tensors(b: Context) -> list[Tensor]:
+    """LiteRT zeroes the variable tensors of a subgraph each time that its caller starts."""
+    subgraphs = (b.translator.source.subgraphs[index] for index in b.operator.subgraphs)
+    tensors = [
+        tensor for subgraph in subgraphs for tensor in subgraph.tensors if tensor.is_variable
+    ]
+    for tensor in tensors:
+        zero = b.const(0, FLOAT if tensor.is_quantized else tensor.dtype)
+        b.state.current[tensor] = b.Expand(zero, b.vector(tensor.shape))
+    return tensors
 
 
 def _keep_state(b: Context, slots: Sequence[Hashable], values: list[Any]) -> list[Any]:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
+from onnxfit.graph.tensors import Array
 from onnxfit.importers.tflite.context import FLOAT, Context, Value
-from onnxfit.importers.tflite.registry import builtin, custom
+from onnxfit.importers.tflite.model import Operator, Tensor
+from onnxfit.importers.tflite.registry import builtin, custom, flexbuffer_map
 from onnxfit.importers.tflite.suppression import pad_rows, suppress, suppress_softly
 
+_POST_PROCESS = "TFLite_Detection_PostProcess"
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -38,7 +43,7 @@ def non_max_suppression(
     return [*(pad_rows(b, rows, most) for rows in listed), b.Size(kept)]
 
 
-@custom("TFLite_Detection_PostProcess")
+@custom(_POST_PROCESS)
 def detection_post_process(
     b: Context,
     encodings: Value,
@@ -75,6 +80,25 @@ def detection_post_process(
     rows = max_detections * max_classes_per_detection
     padded = [b.Unsqueeze(pad_rows(b, part, rows), axes=[0]) for part in found]
     return [*padded, b.Shape(kept)]
+
+
+def clear_unwritten(
+    operators: Sequence[Operator], index: Mapping[Tensor, int], results: dict[int, Array]
+) -> None:
+    """In LiteRT's results, zero the rows that fast suppression leaves as stale memory."""
+    for operator in operators:
+        if operator.name != _POST_PROCESS or index[operator.outputs[3]] not in results:
+            continue
+        *lists, count = (index[tensor] for tensor in operator.outputs)
+        options = flexbuffer_map(operator.custom_options)
+        for key in results.keys() & lists:
+            rows = np.arange(results[key].shape[1])
+            box, place = np.divmod(rows, options["max_classes_per_detection"])
+            is_stale = (box >= results[count]) | (place >= options["num_classes"])
+            results[key] = results[key].copy()
+            results[key][
+                :, rows >= results[count] if options.get("use_regular_nms") else is_stale
+            ] = 0
 
 
 def _just_below(threshold: float) -> np.float32:
