@@ -73,15 +73,17 @@ def test_weights_fix_the_sizes_that_the_ports_leave_open():
     assert result.shapes("x")[0][1] == result.shapes("free")[0][-1] == 7
 
 
-def test_a_table_of_positions_fixes_an_images_size():
-    text = """(float[N,C,H,W] x) => (float[N,25,4] y) {
+def test_a_table_of_positions_fixes_an_images_size_and_not_the_text_beside_it():
+    text = """(float[N,C,H,W] x, int64[N,L] ids) => (float[N,25,4] y, float[N,L,4] words) {
+        words = Gather(vocabulary, ids)
         patches = Conv<strides=[8,8]>(x, w)
         flat = Reshape(patches, shape)
         tokens = Transpose<perm=[0,2,1]>(flat)
         y = Add(tokens, table)
     }"""
     weights = {"w": normal(4, 3, 8, 8), "shape": i64(0, 4, -1), "table": normal(1, 25, 4)}
-    result = trial(text, weights)
+    result = trial(text, weights | {"vocabulary": normal(9, 4)})
+    assert result.shapes("ids") == [(1, 12), (2, 19)]
     assert result.shapes("x") == [(1, 3, 40, 40), (2, 3, 40, 40)] and result.refused == 0
 
 
