@@ -23,6 +23,11 @@ HALF_PORTS = proto(
     {name: weight.astype(np.float16) for name, weight in WEIGHTS.items()},
 )
 FEED = ["2,16", *map(str, X.ravel())]
+QUIET_DOTNET = {
+    "DOTNET_NOLOGO": "1",
+    "DOTNET_GENERATE_ASPNET_CERTIFICATE": "false",
+    "DOTNET_CLI_WORKLOAD_UPDATE_NOTIFY_DISABLE": "true",
+}
 
 
 def copy_example(name, folder):
@@ -34,7 +39,7 @@ def csharp_command(folder):
     dotnet, project = installed.dotnet(), copy_example("csharp", folder)
     subprocess.run(
         [dotnet, "build", "--disable-build-servers", "--output", folder / "built", project],
-        env={**os.environ, "DOTNET_CLI_HOME": str(folder), "DOTNET_NOLOGO": "1"},
+        env={**os.environ, **QUIET_DOTNET, "DOTNET_CLI_HOME": str(folder)},
         check=True,
     )
     capi = Path(onnxruntime.__file__).with_name("capi")
