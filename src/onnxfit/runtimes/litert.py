@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -71,7 +72,7 @@ class LiteRt:
             else:
                 yield result
         if len(failures) == len(KERNEL_SETS):
-            reason = " ".join(str(failures[0]).split())
+            reason = textwrap.shorten(str(failures[0]), 240)  # It repeats itself for each tensor.
             raise RunnerError(
                 f"none of LiteRT's kernel sets can run the source, so there is nothing to compare"
                 f" with; --no-verify converts it unchecked. {reason}"

@@ -119,6 +119,13 @@ def test_a_fault_before_an_output_that_never_moves_is_caught(reference, monkeypa
         source.run([{"x": normal(9, seed=1)}])
 
 
+def test_litert_may_round_the_coordinates_of_a_16_bit_resize(reference):
+    net = Net()
+    x = net.input(integers(1, 12, 12, 2, dtype=np.int16), quant=(1e-4, 0), name="x")
+    net.returns(net.op("RESIZE_BILINEAR", [x, [31, 17]], schema.ResizeBilinearOptionsT()))
+    assert reference(net).run([{"x": net.feed[0]}]).proven
+
+
 def test_state_lasts_for_one_sample(reference):
     source, ones = reference(counter()), {"x": np.ones(3, np.float32)}
     for _ in range(2):

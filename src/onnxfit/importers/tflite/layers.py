@@ -29,7 +29,7 @@ MOST_STEPS, MOST_MEAN_STEPS = 2, 0.6
 point is a whole step off."""
 FLOAT_TOLERANCE = 1e-3
 ROUGH_TOLERANCE = 0.1
-"""For operators inside which LiteRT rounds to 8 bits: dynamic-range, recurrent and loop ones."""
+"""For operators inside which LiteRT rounds coarsely, such as dynamic-range and recurrent ones."""
 
 _STEP_OF_16_BITS = 16  # LiteRT's 16-bit activations interpolate in tables of 513 entries.
 _FLOAT_STEP = 2.0**-23
@@ -84,8 +84,8 @@ class LayerCheck:
         layer = next(layer for layer in self._layers if layer in wrong)
         raise VerificationError(
             f"the imported {layer.name} differs from LiteRT's on the same inputs: {wrong[layer]}."
-            f" {len(wrong)} of {len(self._layers)} operators differ. --inputs and --outputs can"
-            " leave them out, and --no-verify converts the model unchecked"
+            f" {len(wrong)} of {len(self._layers)} operators differ. Generated inputs can overflow"
+            " LiteRT's integer kernels, so try --data; --no-verify converts the model unchecked"
         )
 
     def _varies(self, tensor: Tensor) -> bool:
@@ -166,6 +166,8 @@ class LayerCheck:
         inputs = [t for op in called_operators(self._model, [layer]) for t in op.inputs if t]
         if not any(tensor.is_quantized for tensor in inputs):
             return False
+        if layer.name == "RESIZE_BILINEAR":  # Only XNNPACK has more than 10 bits for coordinates.
+            return inputs[0].type == "INT16" or self._varies(inputs[1])
         has_float_input = any(t.type == "FLOAT32" and self._varies(t) for t in inputs)
         return has_float_input or bool(layer.subgraphs) or any(t.is_variable for t in inputs)
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfit.errors import UnsupportedError
+from onnxfit.errors import RunnerError, UnsupportedError, VerificationError
 from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.shapes import dims
@@ -36,10 +36,13 @@ class Translation:
     """The inputs of hidden state, at zero."""
 
     def play(self, session: Session, steps: Sequence[Feed]) -> Iterator[Feed]:
-        """Run the model as it was imported, from a fresh start."""
+        """Run the model as it was imported, from a fresh start, on inputs that LiteRT took."""
         state = self.fresh
         for step in steps:
-            outputs = session.run(step | state)
+            try:
+                outputs = session.run(step | state)
+            except RunnerError as error:  # The sample is not to blame, so no other is tried.
+                raise VerificationError(f"LiteRT accepts the inputs, but {error}") from None
             state = {into: outputs[name] for name, into in self.state.items()}
             yield outputs
 
