@@ -62,6 +62,8 @@ def _own_reason(node: ir.Node, narrow_sums: bool) -> str | None:
     kind = node.op_type
     if kind == "QuantizeLinear" or _is_between_quantizers(node):
         return "it is part of a quantised group, which runs in integers"
+    if kind.startswith("Scatter") and attribute(node, "reduction", "none") != "none":
+        return "it combines many terms, which ONNX Runtime cannot do in 16 bits"
     if kind in _SPECTRA:
         return "a spectrum spans more decades than 16 bits do"
     if kind in ("CumSum", "ReduceProd") or (narrow_sums and kind in _SUMS and _is_long(node)):
