@@ -91,6 +91,19 @@ def _filled_elements(model: ir.Model, node: ir.Node) -> _Known:
     return numbers * (length(node.outputs[0]) or 0)
 
 
+def _scatter_elements(model: ir.Model, node: ir.Node) -> _Known:
+    """TensorFlow's Einsum multiplies groups of sizes this way."""
+    given, indices, updates = map(elements, node.inputs)
+    if given is None or indices is None or updates is None or attribute(node, "reduction") != "mul":
+        return None
+    result = list(given)
+    for index, update in zip(indices, updates, strict=False):
+        if not isinstance(index, int) or not 0 <= index < len(result):
+            return None
+        result[index] = _multiply(result[index], update)
+    return result
+
+
 def _elementwise(combine: Callable[..., Element]) -> _Rule:
     def rule(model: ir.Model, node: ir.Node) -> _Known:
         count = length(node.outputs[0]) or 0
@@ -155,6 +168,7 @@ _ELEMENTS: dict[str, _Rule] = {
     "Mul": _elementwise(_multiply),
     "ReduceProd": _product_elements,
     "Round": _rounding(round),
+    "ScatterElements": _scatter_elements,
     "Shape": _shape_elements,
     "Size": _size_elements,
     "Slice": _slice_elements,

@@ -27,6 +27,8 @@ _EXACT_BELOW = {
 
 _MAX_TERMS = 8  # Forgetting longer histories keeps inference linear.
 _serials = itertools.count()
+_Unknown = tuple[int, str | None]
+"""A serial number and a name."""
 
 
 class Size(ir.SymbolicDim):
@@ -37,10 +39,10 @@ class Size(ir.SymbolicDim):
     """
 
     def __init__(
-        self, name: str | None = None, factor: int = 1, unknowns: tuple[int, ...] = ()
+        self, name: str | None = None, factor: int = 1, unknowns: tuple[_Unknown, ...] = ()
     ) -> None:
-        super().__init__(name)
-        self.factor, self.unknowns = factor, unknowns or (next(_serials),)
+        self.factor, self.unknowns = factor, unknowns or ((next(_serials), name),)
+        super().__init__(self.unknowns[0][1] if factor == 1 == len(self.unknowns) else None)
         self.broadcast_from: frozenset[Size] = frozenset()
 
     def __eq__(self, other: object) -> bool:
@@ -49,7 +51,7 @@ class Size(ir.SymbolicDim):
         return type(other) is not int and super().__eq__(other)
 
     def __hash__(self) -> int:
-        return self.unknowns[0]
+        return self.unknowns[0][0]
 
 
 Dim = int | Size
@@ -130,7 +132,7 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     return Size(None, top // bottom, tuple(unknowns)) if unknowns else top // bottom
 
 
-def _terms(size: Dim) -> tuple[int, list[int]]:
+def _terms(size: Dim) -> tuple[int, list[_Unknown]]:
     return (size, []) if isinstance(size, int) else (size.factor, list(size.unknowns))
 
 

@@ -112,8 +112,6 @@ def _reshape_shape(model: ir.Model, node: ir.Node) -> _Known:
     rest = [n for n in target if is_size(n)]
     if given is not None and len(rest) == len(target) - 1:
         missing = quotient(product(given), product(rest))
-        # The equal size among the input's carries a name.
-        missing = next((size for size in given if size == missing), missing)
         target = [missing if n is None or n == -1 else n for n in target]
     return _as_shape(target)
 

@@ -38,7 +38,7 @@ def _fill(shape: Array, value: ir.TensorProtocol | None = None) -> Array:
     return np.full(shape, 0 if value is None else value.numpy().reshape(()))
 
 
-def _range(start: Array, limit: Array, delta: Array) -> Array:
+def _range(start: Array, limit: Array, delta: Array) -> Any:
     count = math.ceil((limit.item() - start.item()) / delta.item())
     return start + np.arange(count) * delta
 

@@ -12,12 +12,11 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute
-from onnxfit.graph.names import fresh_name
 from onnxfit.graph.shapes import dims, rank
 from onnxfit.graph.sizes import sizes
 from onnxfit.simplify.moves import QUANTIZERS, UNARY
 from onnxfit.simplify.quantized import is_per_tensor
-from onnxfit.simplify.rewrite import first, is_private, is_sound, kind, made_by, set_input
+from onnxfit.simplify.rewrite import first, is_private, is_sound, kind, made_by, rename, set_input
 from onnxfit.simplify.transposes import inverse, permutation
 from onnxfit.simplify.weights import expander, replaceable
 
@@ -48,7 +47,7 @@ def reorder_dense_weights(model: ir.Model, product: ir.Node) -> ir.Value | None:
     if flatten.op_type == "Reshape":  # Its target may have copied a size from an axis that moved.
         set_input(flatten, 1, Builder(model, before=flatten).const([-1, order.size]))
     for node in (*after[1:], *before):
-        node.outputs[0].name = fresh_name(model, f"{node.outputs[0].name}/reordered")
+        rename(model, node.outputs[0], "reordered")
     return product.outputs[0]
 
 

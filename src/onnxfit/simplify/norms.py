@@ -37,16 +37,19 @@ def _normalized(x: Pattern, mean_square: Pattern) -> Pattern:
 
 _MEAN = Op("ReduceMean", "x")
 _CENTRED = Op("Sub", "x", _MEAN)
-_VARIANCE = Op("ReduceMean", _square(_CENTRED))
+_SPREAD = Op("ReduceMean", _square(_CENTRED))
+# Keras 3 takes off the square of the centred mean, which is zero, and guards against rounding.
+_CORRECTED = Op("Sub", _SPREAD, _square(Op("ReduceMean", _CENTRED)))
+_VARIANCE = Either(_SPREAD, Op("Relu", _CORRECTED), Op("Max", _CORRECTED, 0))
 _MEAN_SQUARE = Op("ReduceMean", _square("x"))
 
 
 def _layer_norm() -> Pattern:
     plain = _normalized(_CENTRED, _VARIANCE)
-    scaled = Op("Mul", plain, "scale")
-    # TensorFlow writes x * factor + (bias - mean * factor), less whatever is 0 or 1.
     inverse = _inverse_root(_VARIANCE)[1]
-    forms: list[Pattern] = [Op("Add", scaled, "bias"), scaled, plain]
+    scaled = Either(Op("Mul", plain, "scale"), Op("Mul", _CENTRED, Op("Mul", inverse, "scale")))
+    forms: list[Pattern] = [Op("Add", Either(scaled, plain), "bias"), scaled, plain]
+    # TensorFlow writes x * factor + (bias - mean * factor), less whatever is 0 or 1.
     for factor in (Op("Mul", inverse, "scale"), inverse):
         product, shift = Op("Mul", "x", factor), Op("Mul", _MEAN, factor)
         negated = Op("Mul", Op("Neg", _MEAN), factor)
@@ -61,7 +64,7 @@ def _rms_norm() -> Pattern:
 
 
 _PATTERNS = {"LayerNormalization": _layer_norm(), "RMSNormalization": _rms_norm()}
-_REACH = 6  # The most nodes between the square root and the end of a pattern.
+_REACH = 6  # Each pattern ends within this many nodes of a mean or a square root.
 
 
 @dataclass(frozen=True)
@@ -113,12 +116,12 @@ def _fused(model: ir.Model, norm: Norm) -> ir.Value:
 
 
 def _possible_ends(model: ir.Model) -> list[ir.Node]:
-    """Return, in order, the arithmetic that comes shortly after a mean."""
+    """Return, in order, the arithmetic that comes shortly after a mean or a square root."""
     distance: dict[ir.Node | None, int] = {}
     for node in all_nodes(model.graph):
-        if kind(node) == "ReduceMean":
+        if kind(node) in ("ReduceMean", "Sqrt"):
             distance[node] = 0
-        elif distance and kind(node) in ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal"):
+        elif distance and kind(node) in ("Add", "Sub", "Mul", "Div", "Pow", "Reciprocal"):
             sources = (value.producer() for value in node.inputs if value is not None)
             steps = min((distance.get(each, _REACH) for each in sources), default=_REACH)
             if steps < _REACH:
@@ -142,7 +145,7 @@ def _norms_ending_in(model: ir.Model, end: ir.Node) -> Iterator[Norm]:
 def _normalized_shape(model: ir.Model, match: Match) -> tuple[int, ...] | None:
     """Return the sizes of the axes that every mean reduces, if those are the last and static."""
     shape, reduced = dims(match.values["x"]), set()
-    for node in filter(None, map(match.node, (_MEAN, _VARIANCE, _MEAN_SQUARE))):
+    for node in (each for each in match.nodes() if each.op_type == "ReduceMean"):
         axes = setting(model, node, "axes")
         if not shape or not isinstance(axes, list) or not attribute(node, "keepdims", 1):
             return None

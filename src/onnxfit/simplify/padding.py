@@ -5,54 +5,92 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, operand, scalar, setting
-from onnxfit.graph.names import fresh_name
 from onnxfit.graph.shapes import infer_outputs, rank
-from onnxfit.simplify.quantized import cancel_requantization, is_per_tensor, zero_point
-from onnxfit.simplify.rewrite import first, is_private, is_sound, made_by, set_input, substitute
+from onnxfit.graph.sizes import sizes
+from onnxfit.simplify.quantized import is_per_tensor, zero_point
+from onnxfit.simplify.rewrite import (
+    first,
+    is_private,
+    is_sound,
+    made_by,
+    rename,
+    set_input,
+    set_setting,
+)
+
+_Pads = dict[int, tuple[int, int]]
+"""How much is added before and after each axis that is padded."""
 
 
 def absorb_pad(model: ir.Model, conv: ir.Node) -> ir.Value | None:
-    """Edit a Conv in place. Quantising in between changes nothing, since it keeps a zero zero."""
+    """Edit a Conv in place. In between may be quantisation, or an added axis of size 1."""
     if attribute(conv, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
-    readers, zero = _through_quantization(conv)
-    pad = made_by(readers[0].inputs[0], "Pad")
-    added = _spatial_pads(model, pad, zero) if pad and is_sound(pad) else None
-    own = attribute(conv, "pads", [0] * len(added or ()))
-    if pad is None or added is None or len(own) != len(added):
+    between, zero = _quantization_before(conv)
+    view = made_by([*between, conv][0].inputs[0], "Unsqueeze", "Reshape")
+    if view is not None and is_sound(view) and is_private(view.outputs[0]):
+        between.insert(0, view)
+    reader = [*between, conv][0]
+    pad = made_by(reader.inputs[0], "Pad")
+    pads = _zero_pads(model, pad, zero) if pad and is_sound(pad) else None
+    if pads and reader is view:
+        pads = _after_view(view, pads)
+    count = rank(conv.inputs[0]) or 0
+    own = attribute(conv, "pads", [0] * 2 * (count - 2))
+    if pad is None or not pads or min(pads) < 2 or len(own) != 2 * (count - 2):
         return None
+    if reader is view and view.op_type == "Reshape" and not _shrink_target(model, view, pads):
+        return None
+    added = [pads.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(2, count)]
     conv.attributes.pop("auto_pad", None)
-    conv.attributes["pads"] = ir.AttrInt64s("pads", list(map(sum, zip(own, added, strict=True))))
-    set_input(readers[0], 0, first(pad))
-    for reader in readers[:-1]:
-        infer_outputs(model, reader)
-        reader.outputs[0].name = fresh_name(model, f"{reader.outputs[0].name}/unpadded")
-    if len(readers) == 3 and (same := cancel_requantization(model, readers[0])):
-        substitute(model, readers[0], same)
+    set_setting(model, conv, "pads", [a + b for a, b in zip(own, added, strict=True)])
+    set_input(reader, 0, first(pad))
+    for node in between:
+        infer_outputs(model, node)
+        rename(model, node.outputs[0], "unpadded")
     return conv.outputs[0]
 
 
-def _through_quantization(conv: ir.Node) -> tuple[list[ir.Node], float | None]:
-    """Return the nodes from which to look for a Pad down to the Conv, and what zero is there."""
+def _quantization_before(conv: ir.Node) -> tuple[list[ir.Node], float | None]:
+    """Return the nodes that quantise for a Conv alone, and what is zero before them."""
     dequantize = made_by(conv.inputs[0], "DequantizeLinear")
     if dequantize is None or not is_private(first(conv)) or not is_per_tensor(dequantize):
-        return [conv], 0
+        return [], 0
     quantize, zero = made_by(dequantize.inputs[0], "QuantizeLinear"), zero_point(dequantize)
     if quantize is None or not is_private(first(dequantize)) or not is_per_tensor(quantize):
-        return [dequantize, conv], zero
-    return [quantize, dequantize, conv], 0 if zero_point(quantize) == zero is not None else None
+        return [dequantize], zero
+    return [quantize, dequantize], 0 if zero is not None and zero_point(quantize) == zero else None
 
 
-def _spatial_pads(model: ir.Model, pad: ir.Node, zero: float | None) -> list[int] | None:
+def _zero_pads(model: ir.Model, pad: ir.Node, zero: float | None) -> _Pads | None:
     pads, count = setting(model, pad, "pads"), rank(pad.inputs[0])
     filler = attribute(pad, "value", 0) if operand(pad, 2) is None else scalar(operand(pad, 2))
     if attribute(pad, "mode", "constant") != "constant" or zero is None or filler != zero:
         return None
     axes = setting(model, pad, "axes")
-    if not isinstance(pads, list) or isinstance(axes, ir.Value) or not count:
+    if not isinstance(pads, list) or isinstance(axes, ir.Value) or not count or min(pads) < 0:
         return None
-    axes = [axis % count for axis in axes or range(count)]
-    begin, end = (dict(zip(axes, half, strict=False)) for half in (pads, pads[len(axes) :]))
-    if min(pads) < 0 or any(side.get(axis) for side in (begin, end) for axis in (0, 1)):
+    axes = axes or range(count)
+    sides = zip(axes, pads, pads[len(axes) :], strict=False)
+    return {axis % count: (begin, end) for axis, begin, end in sides if begin or end}
+
+
+def _after_view(view: ir.Node, pads: _Pads) -> _Pads | None:
+    """Say where padded axes are after a node, if it only adds or removes axes of size 1."""
+    before, after = sizes(first(view)) or (), sizes(view.outputs[0]) or ()
+    old, new = ([axis for axis, size in enumerate(each) if size != 1] for each in (before, after))
+    if [before[axis] for axis in old] != [after[axis] for axis in new] or not {*pads} <= {*old}:
         return None
-    return [side.get(axis, 0) for side in (begin, end) for axis in range(2, count)]
+    return {new[old.index(axis)]: sides for axis, sides in pads.items()}
+
+
+def _shrink_target(model: ir.Model, reshape: ir.Node, pads: _Pads) -> bool:
+    """Fit a Reshape to its input without the padding, and say whether that could be done."""
+    target = setting(model, reshape, "shape")
+    if not isinstance(target, list) or 0 in target[1:]:
+        return False
+    for axis, sides in pads.items():
+        if target[axis] != -1:
+            target[axis] -= sum(sides)
+    set_setting(model, reshape, "shape", target)
+    return True

@@ -12,12 +12,14 @@ from onnxfit.simplify.flatten import reorder_dense_weights
 from onnxfit.simplify.layout import choose_layouts
 from onnxfit.simplify.norms import fuse_norms
 from onnxfit.simplify.padding import absorb_pad
+from onnxfit.simplify.products import unflatten_product
 from onnxfit.simplify.quantized import dequantize_last, quantize_first
 from onnxfit.simplify.reshapes import transpose_as_reshape
 from onnxfit.simplify.rewrite import Rule, apply_rules
 from onnxfit.simplify.sweep import sweep
 
 _LAYOUT_ROUNDS = 6  # A round settles all regions; another is needed only past a change of rank.
+_FUSIONS: dict[str, Rule] = {**ACTIVATIONS, "Reshape": unflatten_product}
 _LAST_TRANSPOSES: list[dict[str, Rule]] = [
     dict.fromkeys(("Gemm", "MatMul"), reorder_dense_weights),
     {"QuantizeLinear": quantize_first, "Transpose": dequantize_last},
@@ -37,7 +39,7 @@ def simplify(model: ir.Model, *, fuse: bool = True) -> None:
         sweep(model)
 
         # While they still work on the last axes, and before a layout could cut through them.
-        if fuse and fuse_norms(model) | apply_rules(model, ACTIVATIONS, backwards=True):
+        if fuse and fuse_norms(model) | apply_rules(model, _FUSIONS, backwards=True):
             sweep(model)
 
         for _ in range(_LAYOUT_ROUNDS):
@@ -48,8 +50,11 @@ def simplify(model: ir.Model, *, fuse: bool = True) -> None:
         # The Transposes that are left go where they cost least. Any sooner, that would hide them
         # from the choice of layouts.
         changes = [apply_rules(model, rules) for rules in _LAST_TRANSPOSES]
+        if any(changes):
+            sweep(model)
+
         # Only now is nothing in between a Conv and its neighbours.
-        if apply_rules(model, {"Conv": absorb_pad}) or any(changes):
+        if apply_rules(model, {"Conv": absorb_pad}):
             sweep(model)
         apply_rules(model, affine_rules(make_gemm=fuse))
         remove_unused(model)

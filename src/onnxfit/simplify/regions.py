@@ -86,8 +86,10 @@ def find_regions(nodes: Sequence[ir.Node], fixed: Collection[ir.Node]) -> Iterat
 def best_plan(model: ir.Model, region: list[ir.Node]) -> Plan | None:
     """Return the turn that saves most, if any is worth making."""
     best, least = None, (0.0, 0)
+    members = set(region)
+    free = [node for node in region if _is_free(node, members)]
     for perm, seeds in list(_candidates(model, region).items())[:_MAX_CANDIDATES]:
-        moves = {n: move for n in region if (move := _possible_move(model, n, perm))}
+        moves = {n: move for n in free if (move := plan_move(model, n, perm))}
         ties = _Pricing(model, perm, moves).ties()
         turned = _cheapest(list(moves), ties, seeds)
         change = _cost(ties, turned) - _cost(ties, set()), -len(turned)
@@ -150,11 +152,14 @@ def _around(node: ir.Node, transpose: ir.Node) -> tuple[ir.Node, ir.Node | None]
     return node, reader
 
 
-def _possible_move(model: ir.Model, node: ir.Node, perm: Perm) -> Move | None:
+def _is_free(node: ir.Node, region: set[ir.Node]) -> bool:
     for value in data_inputs(node):
         if constant_tensor(value) is not None and replaceable(value) is None:
-            return None  # It would be stored twice.
-    return plan_move(model, node, perm)
+            return False  # It would be stored twice.
+        source, perm = untransposed(value)
+        if perm is not None and source.producer() in region:
+            return False  # As in x + Transpose(x), whose price no cut can express.
+    return True
 
 
 def _cheapest(nodes: list[ir.Node], ties: list[_Tie], seeds: list[ir.Node]) -> set[ir.Node]:

@@ -61,8 +61,14 @@ def substitute(model: ir.Model, node: ir.Node, *results: ir.Value) -> None:
 def take_name(model: ir.Model, new: ir.Value, old: ir.Value) -> ir.Value:
     """Name a value after the one that it is about to replace, so that users can still find it."""
     if not old.is_graph_output():
-        new.name, old.name = name_of(old), fresh_name(model, f"{old.name}/replaced")
+        new.name = name_of(old)
+        rename(model, old, "replaced")
     return new
+
+
+def rename(model: ir.Model, value: ir.Value, change: str) -> None:
+    """Rename a value that no longer holds what the source's value of its name does."""
+    value.name = fresh_name(model, f"{value.name}/{change}")
 
 
 def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
