@@ -48,7 +48,7 @@ class Size(ir.SymbolicDim):
     def __eq__(self, other: object) -> bool:
         if type(other) is Size:
             return self.factor == other.factor and self.unknowns == other.unknowns
-        return type(other) is not int and super().__eq__(other)
+        return other is not None and type(other) is not int and super().__eq__(other)
 
     def __hash__(self) -> int:
         return self.unknowns[0][0]
