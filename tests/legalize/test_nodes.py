@@ -30,7 +30,7 @@ def fitted(text, profile, feed, weights=None, opset=18, **options):
     assert_valid(model)
     for actual, wanted in zip(run(model, feed), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-5, 1e-6, strict=True)
-    assert [misfit for misfit in misfits(model, profile) if not misfit.falls_back] == []
+    assert [misfit for misfit in misfits(model, profile) if not misfit.harmless] == []
     return model, changes
 
 
@@ -162,7 +162,7 @@ def test_one_error_lists_every_node_and_names_the_flag_for_dynamic_shapes():
     with pytest.raises(UnsupportedError) as refusal:
         legalize(model, load_profile("myriad"))
 
-    for line in ("--shape x=", "first, second: myriad lacks Sin", "third: myriad lacks Cos"):
+    for line in ("--shape x=SIZE", "first, second: myriad lacks Sin", "third: myriad lacks Cos"):
         assert line in str(refusal.value)
 
 
@@ -190,8 +190,8 @@ def test_shape_arithmetic_and_absent_kernels_stay_on_the_cpu(name):
     model, changes = fitted(text, load_profile(name), {"x": normal(3, 2, 2)})
 
     assert op_counts(model) == {"Det": 1, "Shape": 1, "Mul": 1, "Sign": 1}
-    assert changes == ["Det on float32, 1 node: left to the CPU provider."]
-    assert [(m.node, m.falls_back) for m in misfits(model, load_profile(name))] == [
+    assert changes == [f"{name} leaves to the CPU: Det on float32."]
+    assert [(m.node, m.harmless) for m in misfits(model, load_profile(name))] == [
         ("determinant", True)
     ]
 

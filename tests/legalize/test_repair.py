@@ -124,6 +124,16 @@ def test_a_loop_carries_one_type():
     assert run(model, {"n": np.array(2), **HALVES})[0].tolist() == [4.5, -6]
 
 
+def test_a_sequence_holds_one_type():
+    text = """(float[2] w, float16[2] x) => (float[4] y) <seq(float16[2]) s>
+        { s = SequenceConstruct(w)  t = SequenceInsert(s, x)
+          y = ConcatFromSequence<axis = 0>(t) }"""
+
+    model, _ = mended(proto(text))
+
+    assert run(model, {"w": np.float32([7, 8]), **HALVES})[0].tolist() == [7, 8, 1.5, -2]
+
+
 def test_a_narrow_index_is_widened():
     text = "(float16[2] x) => (float16[2, 1] y) { y = Reshape(x, s) }"
 

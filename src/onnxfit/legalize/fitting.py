@@ -21,7 +21,7 @@ from onnxfit.legalize.lowerings.registry import Lowering
 from onnxfit.legalize.ranges import Ranges
 from onnxfit.legalize.retyping import retype, retypings, types_of
 from onnxfit.simplify.fold import fold_constants, fold_elements
-from onnxfit.targets.profile import element_name, has_function_body
+from onnxfit.targets.profile import allows, element_name, has_function_body
 
 Accepts = Callable[[ir.Node, Mapping[str, str]], bool]
 """Whether a node would do, were its types these."""
@@ -45,6 +45,8 @@ class Fitter:
         """Say whether a node's function body is accepted just as it is."""
         schema = schema_of(self._model, node)
         if schema is None or not has_function_body(schema, self._model.opset_imports[node.domain]):
+            return False
+        if not allows(schema, types_of(node, schema)):
             return False
         return self._attempt(node, expand_function, self.fits, keep=False) is not None
 

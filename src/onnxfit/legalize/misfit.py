@@ -22,8 +22,8 @@ class Misfit:
     """A node's or a port's name, or empty for the whole model."""
     cause: str
     fix: str = ""
-    falls_back: bool = False
-    """The model still runs, with this node on the CPU."""
+    harmless: bool = False
+    """The node runs on the CPU instead, and converting would not change that."""
 
 
 def refusal(headline: str, misfits: Sequence[Misfit]) -> UnsupportedError:

@@ -14,16 +14,11 @@ from onnxfit.graph.kinds import MEASURERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes, fed_inputs
-from onnxfit.graph.shapes import static_shape
+from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.legalize.fitting import Fitter
 from onnxfit.legalize.misfit import Misfit, refusal, spell_types
 from onnxfit.legalize.opsets import move_to_opset
-from onnxfit.legalize.quirks import (
-    compare_bool_outputs,
-    count_indices_from_front,
-    maybe_negative_indices,
-    raw_bool_outputs,
-)
+from onnxfit.legalize.quirks import BOOL_OUTPUTS, NEGATIVE_INDICES, Quirk
 from onnxfit.targets import Profile, load_profile
 from onnxfit.targets.profile import open_slots
 
@@ -41,8 +36,7 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
     if (opset := _nearest_opset(model, profile)) is not None:
         changes.append(f"Moved from opset {model.opset_imports['']} to {opset} for {profile.name}.")
         move_to_opset(model, opset)
-    if count_indices_from_front(model, profile):
-        changes.append(f"Indices are kept from being negative, as {profile.name} needs.")
+    changes += _cure(model, profile, NEGATIVE_INDICES)  # First, since it adds integer arithmetic.
     takes_all = profile.accepts_unlisted and not profile.operators
     nodes = [] if takes_all else all_nodes(model.graph)
     target, done = _Target(model, profile, planned), Counter[tuple[str, str]]()
@@ -55,12 +49,19 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
     if stuck:
         raise refusal(f"the model cannot fit the target {profile.name}", stuck)
     for (title, how), count in done.items():
-        changes.append(f"{title}, {count} node{'s' if count > 1 else ''}: {how}.")
-    if compare_bool_outputs(model, profile):
-        changes.append(f"Boolean outputs come from a float comparison, as {profile.name} needs.")
-    if done:
+        if how != _ON_CPU:
+            changes.append(f"{title}, {count} node{'s' if count > 1 else ''}: {how}.")
+    if on_cpu := [title for title, how in done if how == _ON_CPU]:
+        changes.append(f"{profile.name} leaves to the CPU: {'; '.join(on_cpu)}.")
+    changes += _cure(model, profile, BOOL_OUTPUTS)
+    if changes:
         remove_unused(model)
     return changes
+
+
+def _cure(model: ir.Model, profile: Profile, quirk: Quirk) -> list[str]:
+    sentence = f"{profile.name} {quirk.cause}; the result {quirk.fix}."
+    return [sentence] if quirk.apply(model, profile) else []
 
 
 def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
@@ -75,23 +76,21 @@ def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
         found.append(Misfit("", cause, f"{convert} moves it to opset {opset}"))
     target, planner = _Target(model, profile, planned=False), _Target(model, profile, planned=True)
     for node in filter(target.lacks, all_nodes(model.graph)):
-        how = target.fit(node, keep=False)
-        if not planner.lacks(node):
+        how, cause = target.fit(node, keep=False), f"{profile.name} lacks {_title(model, node)}"
+        if target.runs_on_cpu(node):
+            cause += ", so it runs on the CPU"
+        if is_float_matter := not planner.lacks(node):
             fix = f"{convert} with --precision runs it in a float type that the target has"
         elif how == _ON_CPU:
-            fix = "it has no exact lowering, so it costs a copy to the CPU and back"
+            fix = "none: it has no exact lowering"
         elif how is not None:
             fix = f"with {convert} it is {how}"
         else:
             fix = _hopeless(model, node, profile).fix
-        cause = f"{profile.name} lacks {_title(model, node)}"
-        found.append(Misfit(name_of(node), cause, fix, target.runs_on_cpu(node)))
-    for node in maybe_negative_indices(model, profile):
-        cause = f"its indices may be negative, which {profile.name} reads wrongly"
-        found.append(Misfit(name_of(node), cause, f"{convert} counts them from the front"))
-    for output in raw_bool_outputs(model, profile):
-        cause = f"{profile.name} gives a boolean output only from a float comparison"
-        found.append(Misfit(name_of(output), cause, f"{convert} adds one"))
+        found.append(Misfit(name_of(node), cause, fix, how == _ON_CPU and not is_float_matter))
+    for quirk in (NEGATIVE_INDICES, BOOL_OUTPUTS):
+        cause, fix = f"{profile.name} {quirk.cause}", f"{convert} {quirk.fix}"
+        found += [Misfit(name_of(each), cause, fix) for each in quirk.find(model, profile)]
     return found
 
 
@@ -137,7 +136,8 @@ class _Target:
         stand_ins: Mapping[str, Sequence[str]]
         if self._planned:
             stand_ins = dict.fromkeys(_PLANNED, _PLANNED)
-        elif profile.provider == "CPUExecutionProvider":  # It widens float16 nodes by itself.
+        elif profile.provider == "CPUExecutionProvider" and _reads_float16(node):
+            # It widens such a node by itself.
             stand_ins = {"tensor(float16)": ("tensor(float)",)}
         else:
             return False
@@ -148,6 +148,10 @@ class _Target:
             )
             for kind in (stand_ins[types[free[0]]] if free else ())
         )
+
+
+def _reads_float16(node: ir.Node) -> bool:
+    return any(value.dtype == ir.DataType.FLOAT16 for value in node.inputs if value)
 
 
 def _shape_arithmetic(model: ir.Model) -> set[ir.Node | None]:
@@ -174,11 +178,15 @@ def _dynamic_inputs(model: ir.Model, profile: Profile) -> list[Misfit]:
         Misfit(
             name_of(value),
             f"its shape is {value.shape or 'unknown'}, and {profile.name} needs static shapes",
-            f"fix it with --shape {value.name}=SIZE,SIZE,...",
+            f"fix it with --shape {value.name}={_shape_to_fill(value)}",
         )
         for value in fed_inputs(model.graph)
         if profile.static_shapes and static_shape(value) is None
     ]
+
+
+def _shape_to_fill(value: ir.Value) -> str:
+    return ",".join("SIZE" if size is None else str(size) for size in dims(value) or [None])
 
 
 def _title(model: ir.Model, node: ir.Node) -> str:

@@ -14,7 +14,7 @@ from onnx_ir import DataType
 
 from onnxfit.errors import LimitError, RunnerError, UsageError
 from onnxfit.graph.schemas import Schema, type_string
-from onnxfit.legalize.quirks import compare_bool_outputs
+from onnxfit.legalize.quirks import BOOL_OUTPUTS
 from onnxfit.legalize.retyping import types_of
 from onnxfit.legalize.specimens import at_opset, retyped, specimens
 from onnxfit.options import Options
@@ -150,7 +150,7 @@ class _Bench:
 
     def _takes(self, model: ir.Model, *, on_device: bool = True) -> bool:
         model = ir.from_proto(ir.to_proto(model))
-        compare_bool_outputs(model, self.profile)
+        BOOL_OUTPUTS.apply(model, self.profile)
         opsets = [onnx.helper.make_opsetid("", model.opset_imports[""])]
         model.ir_version = max(4, onnx.helper.find_min_ir_version_for(opsets))
         onnx.save(ir.to_proto(model), self._path)

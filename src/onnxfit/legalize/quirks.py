@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -11,14 +15,29 @@ from onnxfit.graph.edit import following, interpose
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.legalize.ranges import Ranges, is_whole
+from onnxfit.legalize.retyping import INDEXING
 from onnxfit.targets import Profile
 
-_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+
+@dataclass(frozen=True)
+class Quirk:
+    """How to find what trips a target, and how to cure it."""
+
+    find: Callable[[ir.Model, Profile], Sequence[Any]]
+    """Returns nodes or ports, and nothing unless the profile has this quirk."""
+    cure: Callable[[ir.Model, Any], None]
+    cause: str
+    fix: str
+
+    def apply(self, model: ir.Model, profile: Profile) -> bool:
+        """Cure all that is found, and say whether anything was."""
+        found = self.find(model, profile)
+        for each in found:
+            self.cure(model, each)
+        return bool(found)
 
 
-def raw_bool_outputs(model: ir.Model, profile: Profile) -> list[ir.Value]:
-    """Return the boolean outputs that the target cannot give as they are."""
-
+def _raw_bool_outputs(model: ir.Model, profile: Profile) -> list[ir.Value]:
     def is_raw(node: ir.Node | None) -> bool:
         if node is None or node.op_type == "Cast":
             return False
@@ -29,43 +48,30 @@ def raw_bool_outputs(model: ir.Model, profile: Profile) -> list[ir.Value]:
     return [v for v in outputs if v.dtype == ir.DataType.BOOL and is_raw(v.producer())]
 
 
-def compare_bool_outputs(model: ir.Model, profile: Profile) -> bool:
-    """Pass those outputs through a float comparison, and say whether there were any."""
-
-    def compared(value: ir.Value) -> ir.Value:
-        b = following(model, value)
-        return b.Greater(b.cast(value, ir.DataType.FLOAT), 0.5)
-
-    outputs = raw_bool_outputs(model, profile)
-    for output in outputs:
-        interpose(output, compared)
-    return bool(outputs)
+def _compare(model: ir.Model, output: ir.Value) -> None:
+    b = following(model, output)
+    interpose(output, lambda value: b.Greater(b.cast(value, ir.DataType.FLOAT), 0.5))
 
 
-def maybe_negative_indices(model: ir.Model, profile: Profile) -> list[ir.Node]:
-    """Return the nodes whose indices the target may read wrongly."""
+def _maybe_negative_indices(model: ir.Model, profile: Profile) -> list[ir.Node]:
     ranges = Ranges()
     return [
         node
         for node in ([] if profile.negative_indices else all_nodes(model.graph))
-        if node.op_type in _INDEXING and not node.domain and _extents(node) is not None
+        if node.op_type in INDEXING and not node.domain and _extents(node) is not None
         if (indices := node.inputs[1]) is not None and ranges.of(indices).low < 0
     ]
 
 
-def count_indices_from_front(model: ir.Model, profile: Profile) -> bool:
-    """Add the axis's size to each negative index, and say whether any node needed that."""
-    nodes = maybe_negative_indices(model, profile)
-    for node in nodes:
-        b, indices, extents = Builder(model, before=node), node.inputs[1], _extents(node)
-        if (known := constant(indices)) is not None:
-            shifted = b.const((known % np.array(extents)).astype(known.dtype))
-        else:
-            minus_one_if_negative = b.Max(b.Min(indices, 0), -1)
-            # The last Max changes no valid index, and shows to a later pass that none is negative.
-            shifted = b.Max(b.Sub(indices, b.Mul(minus_one_if_negative, extents)), 0)
-        node.replace_input_with(1, shifted)
-    return bool(nodes)
+def _count_from_front(model: ir.Model, node: ir.Node) -> None:
+    b, indices, extents = Builder(model, before=node), node.inputs[1], _extents(node)
+    if (known := constant(indices)) is not None:
+        shifted = b.const((known % np.array(extents)).astype(known.dtype))
+    else:
+        minus_one_if_negative = b.Max(b.Min(indices, 0), -1)
+        # The last Max changes no valid index, and shows to a later pass that none is negative.
+        shifted = b.Max(b.Sub(indices, b.Mul(minus_one_if_negative, extents)), 0)
+    node.replace_input_with(1, shifted)
 
 
 def _extents(node: ir.Node) -> int | list[int] | None:
@@ -77,3 +83,14 @@ def _extents(node: ir.Node) -> int | list[int] | None:
         return sizes[int(attribute(node, "axis", 0))]
     depth = index_sizes[-1] if index_sizes else None
     return None if depth is None else list(sizes[attribute(node, "batch_dims", 0) :][:depth])
+
+
+NEGATIVE_INDICES = Quirk(
+    _maybe_negative_indices,
+    _count_from_front,
+    "reads negative indices wrongly",
+    "counts them from the front",
+)
+BOOL_OUTPUTS = Quirk(
+    _raw_bool_outputs, _compare, "gives a boolean output only from a float comparison", "adds one"
+)

@@ -86,6 +86,8 @@ class _Mender:
 
     def _node(self, node: ir.Node) -> None:
         operator = node.domain, node.op_type, self.model.opset_imports[node.domain]
+        if node.op_type == "SequenceInsert" and len(node.inputs) > 1 and node.inputs[0]:
+            self._feed(node, 1, node.inputs[0].dtype, "its tensor", "its sequence holds")
         present = tuple(map(tensor_type, node.inputs))
         needed = _needed_inputs(*operator, present, None)
         if needed != present:
@@ -129,7 +131,11 @@ class _Mender:
             known or tensor_type(v) for known, v in zip(made, node.outputs, strict=True)
         )
         for value, (kind, shape) in zip(node.outputs, before, strict=True):
-            value.type, value.shape = kind or value.type, shape
+            if isinstance(kind, ir.SequenceType) and not value.is_graph_output():
+                self._redeclared(name_of(node), value, kind.dtype)
+            else:
+                value.type = kind or value.type
+            value.shape = shape
         return inferred
 
     def _control_flow(self, node: ir.Node, bodies: Sequence[ir.Graph]) -> None:
@@ -166,8 +172,12 @@ class _Mender:
         if dtype is None or dtype == declared or (value.type is not None and declared is None):
             return
         value.type = ir.TensorType(dtype)
-        if declared is not None and not value.is_graph_output():
-            cause = f"it gives {_name(dtype)}, but {value.name} is declared as {_name(declared)}"
+        if not value.is_graph_output():
+            self._redeclared(owner, value, declared)
+
+    def _redeclared(self, owner: str, value: ir.Value, was: DataType | None) -> None:
+        if was not in (None, value.dtype):
+            cause = f"it gives {_name(value.dtype)}, but {value.name} is declared as {_name(was)}"
             self.mends.append(Mend(owner, cause, "corrected the declared type"))
 
     def _feed(self, node: ir.Node, index: int, dtype: DataType | None, what: str, why: str) -> None:

@@ -32,7 +32,7 @@ _BY_VALUE = SELECTING | _COMPARING | {"Clip", "NonZero", "Pad", "Relu", "Sign", 
 # In a wider integer type these overflow later, and the cast back wraps to the same result.
 _WRAPPING = {"Abs", "Add", "CumSum", "MatMul", "Mul", "Neg", "ReduceSum", "Sub"}
 _INTEGERS_ONLY = {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Mod", "Range", "ReduceProd"}
-_INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
+INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 # The type of these operators' input is part of their meaning.
 _BY_TYPE = {"BitCast", "CastLike", "EyeLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike"}
 
@@ -80,7 +80,7 @@ def _holders(
         return list(_WIDER_FLOATS.get(dtype, ())) if dtype else []
     results = [value for value in values if value.producer() is node]
     span = union(map(ranges.of, values))
-    if op_type in _INDEXING and parameter != "T":
+    if op_type in INDEXING and parameter != "T":
         # An index outside its table is an error, in any type.
         sizes, floats = static_shape(node.inputs[0]), False
         if sizes and max(sizes) < span.magnitude:

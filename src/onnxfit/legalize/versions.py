@@ -62,6 +62,8 @@ def restate(model: ir.Model, node: ir.Node, written_for: int) -> Sequence[ir.Val
     _inputs_to_attributes(move)
     _attributes_to_inputs(move)
     _drop_outputs(move)
+    while node.inputs and node.inputs[-1] is None:  # Old readers trip over these.
+        node.resize_inputs(len(node.inputs) - 1)
     node.op_type = op_type
     return node.outputs
 

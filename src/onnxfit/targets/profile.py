@@ -85,7 +85,7 @@ class Profile:
 
     def _accepts(self, domain: str, op_type: str, opset: int, types: Mapping[str, str]) -> bool:
         schema = find_schema(domain, op_type, opset)
-        if schema is not None and not _allows(schema, types):
+        if schema is not None and not allows(schema, types):
             return False
         kernels = self.operators.get((domain, op_type))
         if kernels is None and self.accepts_unlisted:
@@ -134,7 +134,8 @@ def has_function_body(schema: Schema, opset: int) -> bool:
     return any(since <= opset for kind in kinds for since in getattr(schema.standard, kind, ()))
 
 
-def _allows(schema: Schema, types: Mapping[str, str]) -> bool:
+def allows(schema: Schema, types: Mapping[str, str]) -> bool:
+    """Say whether a schema takes these types."""
     return all(
         types[slot.parameter] in slot.allowed
         for slot in (*schema.inputs, *schema.outputs)
