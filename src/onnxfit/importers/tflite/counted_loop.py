@@ -123,7 +123,8 @@ class CountedLoop:
     def lists(self) -> dict[int, Tensor]:
         """Find the carried lists whose item ``i`` round ``i`` sets, and that nothing else reads.
 
-        Each comes with the tensor that holds its new item, under a leading axis of 1.
+        Each comes with the tensor that holds its new item, under a leading axis of 1 unless the
+        list is one of TensorFlow's own.
         """
         found = {}
         for position, old in enumerate(self.body.inputs):
@@ -132,7 +133,8 @@ class CountedLoop:
             if (cast := self.maker(new, "CAST")) and cast.inputs[0]:
                 new = cast.inputs[0]
             item, writers = self._written_item(old, new)
-            if item is None or len({item.type, old.type, self.body.outputs[position].type}) > 1:
+            kinds = {tensor.type for tensor in (item, old, self.body.outputs[position]) if tensor}
+            if item is None or len(kinds - {"VARIANT"}) > 1:
                 continue
             inner = {new, *(tensor for op in writers for tensor in op.outputs)}
             others = [op for op in self.body.operators if op not in (*writers, cast)]
@@ -151,6 +153,11 @@ class CountedLoop:
             entries = self.index(tensor) or []
             return entries[:1] == [first] and all(entry == rest for entry in entries[1:])
 
+        for found in self.matches(
+            new, ("FlexTensorListSetItem", "old", "at", "item"), {"old": old}
+        ):
+            if found["at"] in self.counters and found["item"].dims is not None:
+                return found["item"], [self._makers[new]]
         head, tail = ("SLICE", "old", "start", "before"), ("SLICE", "old", "after", "all")
         for found in self.matches(new, ("CONCATENATION", head, "item", tail), {"old": old}):
             join, item = self._makers[new], found["item"]
@@ -189,6 +196,7 @@ def with_unset_items(b: Context, items: Value, first: Value) -> Value:
     unset = b.array(filler.inputs[0] if filler and filler.op_type == "Expand" else first)
     # A list of zeros may have been made for a batch of 1, whatever the batch is.
     if first.dtype and unset is not None and not unset.any():
-        missing, others = b.Sub(b.sizes(first, 0, 1), count), [0] * (b.rank(items) - 1)
+        missing = b.Max(b.Sub(b.sizes(first, 0, 1), count), 0)  # A list may also grow.
+        others = [0] * (b.rank(items) - 1)
         return b.cast(b.Pad(b.widened(items), b.vector(0, others, missing, others)), first.dtype)
     return b.Concat(items, b.Slice(first, count, [np.iinfo(np.int64).max], [0]), axis=0)

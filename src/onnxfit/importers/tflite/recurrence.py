@@ -169,6 +169,11 @@ def by_direction(b: Context, values: Sequence[Value]) -> Value:
     return b.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
 
+def with_second_bias(b: Context, bias: Value) -> Value:
+    """Append zeros for the bias that ONNX gives the recurrent product."""
+    return b.Concat(bias, np.zeros(b.fixed_dims(bias), np.float32), axis=0)
+
+
 def one_direction(b: Context, value: Value, index: int, axis: int) -> Value:
     if b.dims(value)[axis] == 1:
         return b.Squeeze(value, axes=[axis])

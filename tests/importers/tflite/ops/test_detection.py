@@ -43,6 +43,15 @@ def test_an_overlap_at_the_threshold_suppresses(fed):
     suppression([[0.0, 0, 1, 2], [0, 0, 1, 1]], [0.9, 0.8], 2, 0.5, 0.0, fed=fed)
 
 
+def test_padding_to_a_count_that_is_fed_survives_simplification(tmp_path):
+    net = Net()
+    operands = [*map(net.input, (*boxes_and_scores(3, 0), 5)), 0.5, 0.0]
+    net.returns(net.op("NON_MAX_SUPPRESSION_V4", operands, None, [np.int32] * 2))
+    onnxfit.convert(net.save(tmp_path / "net.tflite"), tmp_path / "net.onnx", verify=False)
+    feed = {f"t0_{index}": sample for index, sample in enumerate(net.feed)}
+    assert_close(run(tmp_path / "net.onnx", feed)[0], net.litert()[0][0])
+
+
 def test_a_threshold_of_zero_keeps_one_box():
     suppression([[0.0, 0, 1, 1], [2, 2, 3, 3]], [0.8, 0.9], 2, 0.0, 0.0)
 

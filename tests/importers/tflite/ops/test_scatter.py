@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import onnxfit
 from tests.importers.tflite.flatbuffer import Net, check_op, integers
-from tests.support import normal
+from tests.support import normal, run
 
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=3)
 seeds = st.integers(0, 99)
@@ -79,3 +80,11 @@ def test_matrix_diag(shape, dtype, is_dynamic):
 def test_matrix_set_diag(shape, columns, dtype):
     diagonal = numbers([*shape[:-1], min(shape[-1], columns)], dtype)
     check_op("MATRIX_SET_DIAG", [numbers([*shape, columns], dtype), diagonal])
+
+
+def test_segments_still_run_at_half_precision(tmp_path):
+    net, x = Net(), normal(4, 3)
+    net.returns(net.op("UNSORTED_SEGMENT_SUM", [net.input(x, name="x"), [0, 1, 0, 1], [2]]))
+    source, output = net.save(tmp_path / "net.tflite"), tmp_path / "net.onnx"
+    onnxfit.convert(source, output, precision="fp16", verify=False)
+    np.testing.assert_allclose(run(output, {"x": x})[0], x[:2] + x[2:], atol=1e-2)

@@ -24,6 +24,7 @@ from onnxfit.importers.tflite.ops import (
     shapes,
     slicing,
     stablehlo,
+    stablehlo_indexing,
 )
 
 __all__ = [
@@ -50,4 +51,5 @@ __all__ = [
     "shapes",
     "slicing",
     "stablehlo",
+    "stablehlo_indexing",
 ]

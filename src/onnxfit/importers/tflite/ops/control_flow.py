@@ -104,7 +104,10 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
     ):
         raise b.unsupported("that changes which resource a tensor refers to")
 
-    items = [body.Squeeze(item, [0]) for item in items]
+    items = [
+        item if counted.body.inputs[position].type == "VARIANT" else body.Squeeze(item, [0])
+        for position, item in zip(lists, items, strict=True)
+    ]
     outputs = b.node(
         "Loop",
         rounds and b.reshape(rounds, []),

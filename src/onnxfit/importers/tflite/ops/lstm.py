@@ -26,6 +26,7 @@ from onnxfit.importers.tflite.recurrence import (
     one_direction,
     scan,
     swap_time,
+    with_second_bias,
 )
 from onnxfit.importers.tflite.registry import builtin
 
@@ -179,7 +180,7 @@ def _onnx_weights(b: Context, cell: Cell) -> list[Value]:
     weights = [
         input_weights(b, gates, signs),
         signed_stack(b, [gate.recurrent for gate in gates], signs),
-        b.Pad(bias, [0, 4 * cell.units]),  # ONNX has a second bias, for the recurrent product.
+        with_second_bias(b, bias),
     ]
     if peepholes := [gate.peephole for gate in gates if gate.peephole]:
         weights.append(signed_stack(b, peepholes, signs[:3]))

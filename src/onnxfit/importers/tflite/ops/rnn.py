@@ -19,6 +19,7 @@ from onnxfit.importers.tflite.recurrence import (
     scan,
     stack,
     swap_time,
+    with_second_bias,
     write_state,
 )
 from onnxfit.importers.tflite.registry import builtin
@@ -88,7 +89,7 @@ def _run(
         xs,
         by_direction(b, [layer.weights for layer in layers]),
         by_direction(b, [layer.recurrent for layer in layers]),
-        by_direction(b, [b.Pad(layer.bias, [0, units]) for layer in layers]),
+        by_direction(b, [with_second_bias(b, layer.bias) for layer in layers]),
         initial_h=by_direction(b, [read_state(b, layer.state, units) for layer in layers]),
         hidden_size=units,
         direction=direction,

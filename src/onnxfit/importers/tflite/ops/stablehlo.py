@@ -74,7 +74,7 @@ def padded_reduce_window(
     start, ones = _scalar(b, start), [1] * len(window_dimensions)
     x = _dilated(b, b.widened(x), base_dilations, start)
     x = _padded(b, x, [*padding[::2], *padding[1::2]], start)
-    combiner = _combiner(b, _body_name(b, body_subgraph_index))
+    combiner = _combiner(b, body_name(b, body_subgraph_index))
     window = window_dimensions, window_strides or ones, window_dilations or ones
     return _windows(b, x, start, combiner, *window)
 
@@ -83,7 +83,7 @@ def _scalar(b: Context, value: Value) -> Value:
     return b.widened(b.reshape(value, []))
 
 
-def _body_name(b: Context, index: int) -> str:
+def body_name(b: Context, index: int) -> str:
     """Name what a subgraph does with its two scalars."""
     operators = b.translator.source.subgraphs[index].operators
     return " and ".join(operator.name.removeprefix("STABLEHLO_") for operator in operators)
