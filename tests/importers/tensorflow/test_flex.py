@@ -213,6 +213,26 @@ def test_tensor_lists(tf, traced):
         result.assert_gives(lists(x), x)
 
 
+def test_a_mapped_function_writes_each_result_once(tf, traced):
+    result = traced(lambda x: tf.map_fn(tf.math.cumsum, x), [None, None])
+    assert (result.operators["Loop"], result.operators["ScatterND"]) == (1, 0)
+    result.assert_gives(np.cumsum(normal(3, 4), 1), normal(3, 4))
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_windows(tf, traced, padding):
+    def windows(x):
+        return [
+            tf.nn.max_pool3d(x, (2, 3, 2), (1, 2, 3), padding),
+            tf.nn.avg_pool3d(x, (2, 3, 2), (1, 2, 3), padding),
+            tf.image.extract_patches(x[0], [1, 2, 3, 1], [1, 3, 2, 1], [1, 2, 1, 1], padding),
+        ]
+
+    result = traced(windows, [None, None, None, None, 2])
+    for x in (normal(1, 3, 7, 6, 2), normal(2, 2, 6, 7, 2)):
+        result.assert_gives(windows(x), x)
+
+
 def test_a_tflite_file_may_hold_them_too(tf, tmp_path):
     function = tf.function(tf.math.erf).get_concrete_function(tf.TensorSpec([3]))
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function])

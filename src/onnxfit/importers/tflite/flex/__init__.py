@@ -11,6 +11,7 @@ from onnxfit.importers.tflite.flex import (
     recurrent,
     signals,
     twins,
+    windows,
 )
 
-__all__ = ["arithmetic", "detection", "images", "lists", "recurrent", "signals", "twins"]
+__all__ = ["arithmetic", "detection", "images", "lists", "recurrent", "signals", "twins", "windows"]

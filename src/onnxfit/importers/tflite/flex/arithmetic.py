@@ -29,6 +29,12 @@ def identity(b: Context, x: Value) -> Value:
     return x
 
 
+@flex("BiasAdd")
+def bias_add(b: Context, x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
+    spatial = list(range(1, b.rank(x) - 1)) if data_format == "NCHW" else []
+    return b.Add(x, b.Unsqueeze(bias, axes=spatial) if spatial else bias)
+
+
 @flex("IsNan")
 def is_nan(b: Context, x: Value) -> Value:
     return b.IsNaN(x)

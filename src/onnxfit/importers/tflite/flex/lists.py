@@ -39,8 +39,8 @@ def _known_sizes(b: Context, element_shape: Value) -> Value | None:
 def reserve(b: Context, element_shape: Value, count: Value, *, element_dtype: int) -> Value:
     length = b.vector(0 if b.operator.name == "FlexEmptyTensorList" else count)
     sizes = _known_sizes(b, element_shape)
-    zero = np.zeros(1, data_type(b, element_dtype).numpy())
-    return b.ConstantOfShape(length if sizes is None else b.vector(length, sizes), value=zero)
+    zero = b.const(0, data_type(b, element_dtype))
+    return b.Expand(zero, length if sizes is None else b.vector(length, sizes))
 
 
 @flex("TensorListFromTensor")

@@ -26,13 +26,13 @@ def pool_2d(
         x, attributes = padded(b, x, padding, kernel, strides, fill=-math.inf)
         y = b.MaxPool(x, **attributes)
     elif b.operator.name == "L2_POOL_2D":
-        y = b.Sqrt(_average(b, b.Mul(x, x), padding, kernel, strides))
+        y = b.Sqrt(average(b, b.Mul(x, x), padding, kernel, strides))
     else:
-        y = _average(b, x, padding, kernel, strides)
+        y = average(b, x, padding, kernel, strides)
     return b.channels_last(y)
 
 
-def _average(b: Context, x: Value, padding: str, kernel: list[int], strides: list[int]) -> Value:
+def average(b: Context, x: Value, padding: str, kernel: list[int], strides: list[int]) -> Value:
     if padding == "VALID" and b.dims(x)[2:] == kernel:
         return b.GlobalAveragePool(x)
     wider, attributes = padded(b, x, padding, kernel, strides)
