@@ -48,6 +48,16 @@ def test_an_attention_block_with_gelu(keras, imported):
         result.assert_gives(model(sample), sample)
 
 
+def test_a_mixed_precision_model_is_imported_as_float32(keras, imported):
+    layers, half = keras.layers, {"dtype": "mixed_float16"}
+    x = keras.Input((None, 4), dtype="float16")
+    model = keras.Model(x, layers.LSTM(5, **half)(layers.Conv1D(6, 2, **half)(x)))
+    result, sample = imported(model), normal(2, 5, 4).astype("float16")
+    assert (result.operators["LSTM"], result.operators["Loop"]) == (1, 0)
+    result.assert_gives(model(sample), sample, tolerance=1e-2)
+    assert result.source.notes == ["What the source computes in float16 is imported as float32."]
+
+
 def test_a_subclassed_model_that_has_been_called(keras, imported):
     class Scaled(keras.Model):
         def __init__(self):

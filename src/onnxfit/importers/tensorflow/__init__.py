@@ -13,9 +13,12 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfit.errors import InputError, RunnerError, UnsupportedError, UsageError
+from onnxfit.graph.kinds import is_random
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_nodes, read_values, subgraphs
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.importers.tensorflow.ports import Selection, choose_ports
-from onnxfit.importers.tensorflow.runner import TensorFlow, TensorFlowReference
+from onnxfit.importers.tensorflow.runner import Converted, TensorFlow, TensorFlowReference
 from onnxfit.importers.tensorflow.sources import Origin, describe, refuse_code
 from onnxfit.importers.tflite.part import Part
 from onnxfit.importers.tflite.reader import read_model
@@ -33,28 +36,30 @@ def import_tensorflow(source: Path | object, workspace: Workspace) -> Source:
 def import_with(tensorflow: TensorFlow, origin: Origin, workspace: Workspace) -> Source:
     """Import a source through a runner that is already started."""
     options = workspace.options
-    options.progress("Loading the model in TensorFlow")
+    options.progress("loading the model in TensorFlow")
     loaded = _load(tensorflow, origin, options)
     ports = choose_ports(loaded["signatures"], loaded["nodes"], options)
-    ports, random = _select(tensorflow, origin, ports, options)
-    options.progress("Converting the TensorFlow graph")
+    ports = _select(tensorflow, origin, ports, options)
+    options.progress("converting the TensorFlow graph")
     path = workspace.scratch / "tensorflow.tflite"
     converted = _convert(tensorflow, origin, path, options)
     if not options.verify:
         tensorflow.close()
-    model, state = _translate(path, ports, converted["state"])
-    notes = [
-        f"The input {name} has no shape in the source, so it is a scalar; --shape sets another."
-        for name in converted["scalars"]
-        if name not in converted["defaults"]
-    ]
+    model, state = _translate(path, ports, converted.state)
     for port in model.graph.inputs:
-        if (default := converted["defaults"].get(port.name)) is not None:
-            port.const_value = ir.Tensor(default, name=port.name)
+        if port.name in converted.defaults:
+            port.const_value = ir.Tensor(converted.defaults[port.name], name=port.name)
             model.graph.register_initializer(port)
-            notes.append(f"The input {port.name} defaults to {default}, which turns dropout off.")
-    reference = TensorFlowReference(tensorflow, loaded["versions"], converted["defaults"], random)
-    return Source(model, origin.format, reference if options.verify else None, state, notes=notes)
+    source = Source(model, origin.format, None, state, notes=converted.notes())
+    if options.verify:
+        # A dropout that is turned off still draws its numbers.
+        random = [] if converted.defaults else _random_outputs(model)
+        source.notes += [
+            f"The output {name} was not compared, because no two runtimes draw the same numbers."
+            for name in random
+        ]
+        source.reference = TensorFlowReference(tensorflow, loaded["versions"], converted, random)
+    return source
 
 
 def _load(tensorflow: TensorFlow, origin: Origin, options: Options) -> Any:
@@ -71,8 +76,8 @@ def _load(tensorflow: TensorFlow, origin: Origin, options: Options) -> Any:
 
 def _select(
     tensorflow: TensorFlow, origin: Origin, ports: Selection, options: Options
-) -> tuple[Selection, Sequence[str]]:
-    """Return the ports that are needed, and the random operators between them."""
+) -> Selection:
+    """Return the ports that are needed, unless something between them stands in the way."""
     found = tensorflow.ask(
         "select", "reading the graph", inputs=ports.inputs, outputs=ports.outputs, whole=ports.whole
     )
@@ -88,10 +93,10 @@ def _select(
         unfed = [names.get(node, node) for node in found["unfed"]]
         raise UsageError(f"the outputs also depend on {listing(unfed)}; add that to --inputs")
     inputs = {name: ports.inputs[name] for name in found["inputs"]}
-    return replace(ports, inputs=inputs), found["random"]
+    return replace(ports, inputs=inputs)
 
 
-def _convert(tensorflow: TensorFlow, origin: Origin, path: Path, options: Options) -> Any:
+def _convert(tensorflow: TensorFlow, origin: Origin, path: Path, options: Options) -> Converted:
     shapes = {name: list(s) for name, s in options.shape.items() if not isinstance(s, int)}
     converted = tensorflow.ask("convert", "converting the model", path=str(path), shapes=shapes)
     if "refusal" in converted:
@@ -101,7 +106,7 @@ def _convert(tensorflow: TensorFlow, origin: Origin, path: Path, options: Option
             f"the source gives no shape for {listing(unranked)}; give one, as in"
             f" --shape {unranked[0]}=1,224,224,3"
         )
-    return converted
+    return Converted(**converted)
 
 
 def _translate(
@@ -123,3 +128,12 @@ def _unused(name: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name)
     return name
+
+
+def _random_outputs(model: ir.Model) -> list[str]:
+    drawn: set[ir.Value] = set()
+    for node in model.graph:
+        inner = [node, *(each for body in subgraphs(node) for each in all_nodes(body))]
+        if any(map(is_random, inner)) or not drawn.isdisjoint(read_values(node)):
+            drawn.update(node.outputs)
+    return [name_of(port) for port in model.graph.outputs if port in drawn]

@@ -13,6 +13,9 @@ from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import Feed
 from onnxfit.verify.reference import Expected
 
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
+"""A source that computes in 16 bits is itself only this close to its float32 import."""
+
 
 def require_package(package: str, purpose: str) -> None:
     if find_spec(package) is None:
@@ -41,15 +44,51 @@ class TensorFlow(Child):
 
 
 @dataclass(frozen=True)
+class Converted:
+    """What the runner says of a conversion."""
+
+    state: Sequence[str]
+    """The variables that the model changes."""
+    scalars: Sequence[str]
+    """The inputs of unknown rank."""
+    defaults: Feed
+    narrow: Sequence[str]
+    """The 16-bit types that the source computes in."""
+
+    def notes(self) -> list[str]:
+        return [
+            *(
+                f"The input {name} has no shape in the source, so it is declared a scalar; --shape"
+                " sets another."
+                for name in self.scalars
+                if name not in self.defaults
+            ),
+            *(
+                f"The input {name} defaults to {value}, which turns dropout off."
+                for name, value in self.defaults.items()
+            ),
+            *(
+                f"What the source computes in {name} is imported as float32."
+                for name in self.narrow
+            ),
+        ]
+
+
+@dataclass(frozen=True)
 class TensorFlowReference:
     tensorflow: TensorFlow
     packages: Mapping[str, str]
-    defaults: Feed
-    random: Sequence[str]
+    converted: Converted
+    left_out: Sequence[str]
 
     def run(self, steps: Sequence[Feed]) -> Expected:
-        feeds = [{**self.defaults, **step} for step in steps]
-        return Expected(self.tensorflow.ask("run", "running the source", steps=feeds))
+        feeds = [{**self.converted.defaults, **step} for step in steps]
+        answers = [
+            {name: value for name, value in answer.items() if name not in self.left_out}
+            for answer in self.tensorflow.ask("run", "running the source", steps=feeds)
+        ]
+        rounding = max((_TOLERANCES[name] for name in self.converted.narrow), default=None)
+        return Expected(answers, dict.fromkeys(answers[0], rounding) if rounding else {})
 
     def versions(self) -> Mapping[str, str]:
         return self.packages

@@ -186,7 +186,7 @@ class Freezer:
             if (op := scope.producer(handle).op) in VARIABLES:
                 value = np.int32(0) if op == "VarHandleOp" else self._read(name)
                 scope.put(make_constant(name, value))
-        _tidy(scope)
+        tidy(scope)
 
     def _freeze_read(self, scope: Scope, node: Node, variable: str, known: dict[str, str]) -> None:
         if node.op in (*_ALIASES, *_FRAME_OPS):
@@ -241,7 +241,7 @@ def _handle(scope: Scope, tensor: str) -> str:
     return origin(scope, tensor, (*_ALIASES, *_FRAME_OPS, *loops))
 
 
-def _tidy(scope: Scope) -> None:
+def tidy(scope: Scope) -> None:
     """Retype the spent handles, and remove what only passes tensors on or orders nodes."""
     for node in scope.nodes.values():
         for attribute in node.attr.values():

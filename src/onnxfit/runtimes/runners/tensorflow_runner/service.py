@@ -20,6 +20,7 @@ from .reference import Reference
 from .safety import is_unsafe
 from .scopes import definition, make_node
 from .tracing import trace
+from .widen import widen
 
 # These keep their contents outside the graph, where the converter would lose them.
 _FOREIGN = re.compile(r".*HashTable.*|LookupTable.*|.*Queue.*|Iterator.*")
@@ -66,7 +67,6 @@ class Service:
             "unsafe": sorted({node.op for node in nodes if is_unsafe(node)}),
             "unknown": [op for op in operators if definition(op) is None],
             "foreign": [op for op in operators if _FOREIGN.fullmatch(op)],
-            "random": [op for op in operators if op.startswith(("Random", "Multinomial"))],
         }
 
     def convert(self, path: str, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
@@ -89,12 +89,14 @@ class Service:
             for tensor, value in dropout_settings(scope).items()
             if scope.shape(tensor).rank == 0
         }
+        narrow = widen(scope)
         fuse_recurrent_loops(scope)
         path.write_bytes(to_flatbuffer(scope))
         return {
             "state": list(freezer.state),
             "scalars": [names[tensor] for tensor in unranked],
             "defaults": defaults,
+            "narrow": narrow,
         }
 
     def run(self, steps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
