@@ -201,7 +201,11 @@ def _verification_options(parser: argparse.ArgumentParser) -> Callable[..., Any]
         help="* samples: .npz, .npy, test_data_set_*, images, or a folder of them"
         " (default: generated)",
     )
-    add("--image", metavar="RECIPE", help="how images become input: mean, scale and channel order")
+    add(
+        "--image",
+        metavar="RECIPE",
+        help="how images become input, such as imagenet, range=-1,1 or 'range=0,1 bgr'",
+    )
     add(
         "--sample-shape",
         action="append",

@@ -14,6 +14,7 @@ from onnxfit.files.onnx_reader import read_onnx
 from onnxfit.files.onnx_writer import write_onnx
 from onnxfit.graph.floats import NARROW, narrow_compute_type
 from onnxfit.graph.ir_version import lowest_ir_version
+from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import infer_shapes
 from onnxfit.options import Options
 from onnxfit.precision.apply import apply_plan
@@ -28,6 +29,8 @@ from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.judge import Verdict
 from onnxfit.verify.trace import Tracer
 from onnxfit.version import __version__
+
+_WIDER_RANGE = "--precision bf16 has float32's range"
 
 
 @dataclass
@@ -51,10 +54,13 @@ class Delivery:
         found = self._write_and_examine(plan)
         if found is None or self.examiner is None:
             return plan, None, []
-        if planner is not None and planner.out_of_range and not (plan.narrow or plan.stored):
-            node, trouble = next(iter(planner.out_of_range.items()))
-            cause = f"nothing can be narrowed. First, {node.op_type} node {node.name!r}: {trouble}"
-            return plan, found, [Problem("", cause, "use --precision bf16, or --precision fp32")]
+        narrows = plan.narrow or plan.stored or plan.dtype in self.ports.values()
+        if planner is not None and not narrows and (value := planner.first_overflow()):
+            cause = (
+                "the tolerance is met only by narrowing nothing."
+                f" The first value that diverges is {value.name!r}, which overflows."
+            )
+            return plan, found, [Problem(name_of(value), cause, _WIDER_RANGE)]
         if (
             planner is not None
             and found.worst.excess > MARGIN
@@ -132,8 +138,8 @@ class Delivery:
         narrow = narrow_compute_type(verdict.subject.model)
         if narrow and narrow_compute_type(self.baseline):
             cures.append("--precision fp16 plans the model's types again")
-        elif narrow == ir.DataType.FLOAT16 and not math.isfinite(finding.excess):
-            cures.append("--precision bf16 has float32's range")
+        elif narrow == ir.DataType.FLOAT16 and math.isinf(finding.measure.error):
+            cures.append(_WIDER_RANGE)
         if any(dtype in NARROW for dtype in self.ports.values()):
             cures.append("--io float32 keeps the ports wide")
         if finding.worst_sample is not None and finding.worst_sample.generated:

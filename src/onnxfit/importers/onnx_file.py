@@ -19,6 +19,9 @@ from onnxfit.importers.source import Source, Workspace
 from onnxfit.legalize.repair import Mend, repair
 from onnxfit.options import Options, listing, matching
 
+_CAST_OPSET = 13
+"""For a model of other domains alone, which may still come to need a Cast."""
+
 
 def import_onnx(path: Path, workspace: Workspace) -> Source:
     """Read a model and mend what other tools broke in it."""
@@ -36,6 +39,7 @@ def import_onnx(path: Path, workspace: Workspace) -> Source:
     if arrange(model):
         mends.append(Mend("", "the nodes are not in the order in which they run", "sorted them"))
     mends += repair(model)
+    model.opset_imports.setdefault("", _CAST_OPSET)
     infer_shapes(model)
     is_part = bool(options.inputs or options.outputs)
     if is_part:

@@ -8,17 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.constants import attribute, constant_tensor
 from onnxfit.graph.edit import remove_unused, replace_node
-from onnxfit.graph.floats import FLOAT, FLOATS, set_element_type, tensor_type
+from onnxfit.graph.floats import FLOAT, FLOATS, TYPE_ATTRIBUTES, set_element_type, tensor_type
 from onnxfit.graph.names import fresh_name, name_of
-from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes, all_values, owner, subgraphs
-from onnxfit.graph.tensors import derived, recast
+from onnxfit.graph.tensors import Array, derived, recast
 from onnxfit.precision.plan import Plan
 from onnxfit.precision.ranges import bounds_of
 from onnxfit.precision.rescale import apply_rescale
-from onnxfit.precision.slots import Slots, output_type_attribute, takes_any_float
+from onnxfit.precision.slots import Slots, takes_any_float
 
 _WIDE = Slots(frozenset(), frozenset())
 
@@ -39,7 +38,7 @@ def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType])
     caster = _Caster(model, plan)
     for value in stored:
         if value.name in plan.clamped:
-            _clamp(value, bounds_of(plan.dtype).largest)
+            _clamp(value, plan.dtype)
         caster.retype(value, plan.dtype)
     for port in model.graph.inputs:
         if port.name in ports:
@@ -53,12 +52,17 @@ def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType])
     return model
 
 
-def _clamp(value: ir.Value, largest: float) -> None:
-    tensor = value.const_value
+def _clamp(value: ir.Value, dtype: ir.DataType) -> None:
+    """Keep an epsilon from becoming zero, and a mask from overflowing when a score is added."""
+    tensor, bounds = value.const_value, bounds_of(dtype)
     assert tensor is not None
-    value.const_value = derived(
-        lambda: np.clip(tensor.numpy(), -largest, largest), FLOAT, tensor.shape.numpy()
-    )
+
+    def clamped() -> Array:
+        values = np.clip(tensor.numpy(), -bounds.largest / 2, bounds.largest)
+        is_epsilon = values.size == 1 and 0 < values.item() < bounds.tiniest
+        return np.full_like(values, bounds.tiniest) if is_epsilon else values
+
+    value.const_value = derived(clamped, FLOAT, tensor.shape.numpy())
 
 
 class _Caster:
@@ -92,7 +96,7 @@ class _Caster:
             for index in slots.outputs:
                 self.retype(node.outputs[index], dtype)
             if slots.outputs:
-                self._set_type_attribute(node, slots)
+                _set_type_attribute(node, dtype)
         self._reached[graph] = None
         for index, wanted in enumerate(results):
             self._finish(graph, index, wanted)
@@ -132,16 +136,14 @@ class _Caster:
             self._copies[value, dtype] = copy
         return copy
 
-    def _set_type_attribute(self, node: ir.Node, slots: Slots) -> None:
-        dtype, schema = self._plan.dtype, schema_of(self._model, node)
-        assert schema is not None
-        if node.op_type == "ConstantOfShape":
-            given = node.attributes.get("value")
-            fill = given.value if given else ir.Tensor(np.zeros(1, np.float32))
-            node.attributes["value"] = ir.AttrTensor("value", recast(fill, dtype))
-        elif (name := output_type_attribute(schema)) and (
-            name in node.attributes or not slots.inputs
-        ):
+
+def _set_type_attribute(node: ir.Node, dtype: ir.DataType) -> None:
+    if node.op_type == "ConstantOfShape":
+        given = node.attributes.get("value")
+        fill = given.value if given else ir.Tensor(np.zeros(1, np.float32))
+        node.attributes["value"] = ir.AttrTensor("value", recast(fill, dtype))
+    for name in TYPE_ATTRIBUTES:
+        if attribute(node, name) == FLOAT:
             node.attributes[name] = ir.AttrInt64(name, int(dtype))
 
 

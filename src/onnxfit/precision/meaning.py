@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, constant_tensor, operand, scalar
 from onnxfit.graph.floats import FLOAT, tensor_type
-from onnxfit.graph.kinds import MEASURERS, MOVERS, MULTIPLIERS, REARRANGERS, ROUNDERS
+from onnxfit.graph.kinds import MEASURERS, MULTIPLIERS, ROUNDERS
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import read_values, subgraphs
 from onnxfit.graph.shapes import dims, static_shape
@@ -43,8 +43,13 @@ _SHORT_SUM, _LONG_SOFTMAX, _TINY_PRODUCT = 64, 2048, 4
 _NEAR_ZERO, _SMALL_VALUE_REACH = 1e-3, 4
 
 
-def wide_by_meaning(survey: Survey, *, narrow_sums: bool) -> tuple[Reasons, set[ir.Value]]:
-    """Return the nodes that stay float32 whatever the data, and the weights that stay with them."""
+def wide_by_meaning(
+    survey: Survey, narrow_sums: bool, fused: Collection[ir.Node]
+) -> tuple[Reasons, set[ir.Value]]:
+    """Return the nodes that stay float32 whatever the data, and the weights that stay with them.
+
+    The ``fused`` nodes run inside kernels that look after their own statistics.
+    """
     reasons: Reasons = {}
     for node in survey.nodes:
         if node.op_type in _SUMS and _sums_squares(node):
@@ -53,6 +58,7 @@ def wide_by_meaning(survey: Survey, *, narrow_sums: bool) -> tuple[Reasons, set[
         elif reason := _own_reason(node, narrow_sums):
             reasons.setdefault(node, reason)
     _guard_small_values(survey, reasons)
+    reasons = {node: reason for node, reason in reasons.items() if node not in fused}
     exact = _exact_cones(survey)
     weights = {value for node in exact for value in node.inputs if value is not None}
     return reasons | exact, weights
@@ -88,16 +94,17 @@ def _stashes_narrow(node: ir.Node) -> bool:
 
 
 def _is_between_quantizers(node: ir.Node) -> bool:
-    def is_group(member: ir.Node) -> bool:
-        users = [user for value in member.outputs for user in value.consumers()]
-        if len(users) == 1 and users[0].op_type in ("Relu", "Clip"):
-            users = list(users[0].outputs[0].consumers())
-        first = operand(member, 0)
-        source = first.producer() if first else None
-        fed = source is not None and source.op_type == "DequantizeLinear"
-        return fed and bool(users) and all(user.op_type == "QuantizeLinear" for user in users)
-
-    return is_group(node)
+    first = operand(node, 0)
+    if (
+        first is None
+        or (source := first.producer()) is None
+        or source.op_type != "DequantizeLinear"
+    ):
+        return False
+    users = [user for value in node.outputs for user in value.consumers()]
+    if len(users) == 1 and users[0].op_type in ("Relu", "Clip"):
+        users = list(users[0].outputs[0].consumers())
+    return bool(users) and all(user.op_type == "QuantizeLinear" for user in users)
 
 
 def _is_long(node: ir.Node) -> bool:
@@ -129,15 +136,10 @@ def _statistic_chain(total: ir.Node) -> Iterator[ir.Node]:
     pending = [total]
     while pending:
         yield (node := pending.pop())
-        computed = [v for v in node.inputs if v in _floats(node) and constant_tensor(v) is None]
-        ends = node.op_type == "Log" or (len(computed) > 1 and node.op_type not in ("Add", "Sub"))
-        if node is total or not (ends or len(computed) > 1):
-            pending += [
-                user
-                for value in node.outputs
-                for user in value.consumers()
-                if user.op_type not in MULTIPLIERS and user.op_type not in _SUMS
-            ]
+        computed = [value for value in _floats(node) if constant_tensor(value) is None]
+        if node.op_type != "Log" and len(computed) <= 1:
+            users = (user for value in node.outputs for user in value.consumers())
+            pending += [u for u in users if u.op_type not in MULTIPLIERS and u.op_type not in _SUMS]
 
 
 def _floats(node: ir.Node) -> list[ir.Value]:
@@ -236,5 +238,4 @@ def _passes(survey: Survey, node: ir.Node) -> bool:
     """Say whether exactness reaches back through a node. A learned layer's result is inexact."""
     if node.op_type in MULTIPLIERS:
         return survey.depths.get(node, math.inf) <= _TINY_PRODUCT
-    is_plain = node.op_type in MOVERS or node.op_type in REARRANGERS
-    return is_plain or not (node.op_type.endswith("Normalization") or node.op_type == "Softmax")
+    return not (node.op_type.endswith("Normalization") or node.op_type == "Softmax")

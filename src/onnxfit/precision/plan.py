@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.kinds import VIEWS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, subgraphs
 from onnxfit.options import matching
+from onnxfit.precision.fusions import Fusions, find_fusions
 from onnxfit.precision.meaning import Reasons, wide_by_meaning
 from onnxfit.precision.placement import cheapest_narrow
 from onnxfit.precision.ranges import bounds_of
@@ -25,6 +26,7 @@ _CAST_BYTES, _SAVED_BYTES = 6, 2
 """Memory traffic for each element: of a cast, and what 16 bits save on each read or write."""
 _SMALLEST_STORED = 128
 """Fewer elements than this save less than their Cast node takes."""
+_CUDA = "CUDAExecutionProvider"
 _LARGE_TABLE = 1 << 14
 _LONG_LIKE_SIGNED_SUM = 1024
 
@@ -43,7 +45,7 @@ class Plan:
     stored: Collection[str] = ()
     """The constants that are stored in 16 bits, whichever way they are read."""
     clamped: Collection[str] = ()
-    """Those of them that are past the type's range, and become its largest number."""
+    """Those of them that are outside the type's range, and move to its edge."""
     narrow_share: float | None = None
     """Of the multiply-accumulates; None if there are none."""
 
@@ -58,14 +60,11 @@ class Planner:
         profile: Profile,
         ports: Mapping[str, ir.DataType],
         keep_fp32: Sequence[str] = (),
-        fused: Sequence[Sequence[str]] = (),
     ) -> None:
-        """``fused`` has groups of nodes that the runtime runs as one, which take one type."""
         self.survey, self.dtype, self.profile, self._ports = survey, dtype, profile, ports
         self._bounds = bounds_of(dtype)
         self.slots: dict[ir.Node, Slots] = {}
         self.rescaled: dict[ir.Node, Rescale] = {}
-        self.out_of_range: Reasons = {}
         self._fixed: Reasons = {}
         self._exact_weights: set[ir.Value] = set()
         self._clampable: set[ir.Value] = set()
@@ -75,8 +74,8 @@ class Planner:
                 self.slots[node] = found
             elif found is not None:
                 self._fixed[node] = found
-        named = {name_of(node): node for node in self.slots}
-        self._groups = [[named[name] for name in group if name in named] for group in fused]
+        self._fusions = find_fusions(survey.nodes) if profile.provider == _CUDA else Fusions()
+        self._groups = [[n for n in group if n in self.slots] for group in self._fusions.groups]
         self._apply_rules()
         for node in _chosen(survey.nodes, keep_fp32):
             self._fixed[node] = "--keep-fp32 names it"
@@ -87,7 +86,9 @@ class Planner:
         wide |= self._fixed
         for group in self._groups:
             if cause := next((node for node in group if node in wide), None):
-                wide = dict.fromkeys(group, f"it is fused with {cause.name}, which is wide") | wide
+                wide = (
+                    dict.fromkeys(group, f"it is fused with a float32 node ({cause.name})") | wide
+                )
         candidates = [node for node in self.slots if node not in wide]
         narrow = self._place_casts(candidates)
         wide |= {node: COST for node in candidates if node not in narrow}
@@ -104,26 +105,40 @@ class Planner:
             done_narrow / total if total else None,
         )
 
+    def first_overflow(self) -> ir.Value | None:
+        """Return the first value that was seen past the type's range. Masks do not count."""
+        for value in (value for node in self.slots for value in self._floats(node)):
+            found = self.survey.ranges.get(value)
+            if (
+                found
+                and found.observed
+                and self._bounds.largest < max(found.high, -found.low) < 1e38
+            ):
+                return value
+        return None
+
     def _apply_rules(self) -> None:
-        # Inside a fused kernel, or on a device with nothing wider, float32 is not to be had.
-        exempt = {node for group in self._groups for node in group}
-        if self.profile.rounds_float32:
-            exempt = set(self.slots)
-        meaning, self._exact_weights = wide_by_meaning(
-            self.survey, narrow_sums=self.profile.narrow_sums
-        )
+        if self.profile.rounds_float32:  # Float32 is not to be had, so no rule could help.
+            self._clampable = {
+                v for node in self.slots for v in self._floats(node) if self._misfits(v)
+            }
+            return
+        fused = {node for group in self._groups for node in group}
+        # A fused norm takes its epsilon as a float32 setting, and keeps its statistics so too.
+        scalars = (v for node in fused for v in self._floats(node) if scalar(v) is not None)
+        self._clampable = {v for v in scalars if 0 < (scalar(v) or 0) < 1 and self._misfits(v)}
+        self._clampable |= set(filter(self._misfits, self._fusions.masks))
+        meaning, self._exact_weights = wide_by_meaning(self.survey, self.profile.narrow_sums, fused)
         for node in self.slots:
-            if node in exempt:
-                self._clampable.update(v for v in self._floats(node) if self._is_huge_constant(v))
-            elif node in meaning:
+            if node in meaning:
                 self._fixed[node] = meaning[node]
+            elif self._stalls(node):
+                self._fixed[node] = "it adds up many terms of one sign, which 16 bits stop counting"
             elif trouble := self._range_trouble(node):
                 if rescale := choose_rescale(self.survey, node, self._bounds):
                     self.rescaled[node] = rescale
                 else:
-                    self._fixed[node] = self.out_of_range[node] = trouble
-            if node not in exempt and self._stalls(node):
-                self._fixed[node] = "it adds up many terms of one sign, which 16 bits stop counting"
+                    self._fixed[node] = trouble
 
     def _floats(self, node: ir.Node) -> Iterator[ir.Value]:
         """Yield the values that are 16-bit if a node is narrow."""
@@ -131,13 +146,15 @@ class Planner:
         yield from filter(None, (node.inputs[index] for index in sorted(slots.inputs)))
         yield from (node.outputs[index] for index in sorted(slots.outputs))
 
-    def _is_huge_constant(self, value: ir.Value) -> bool:
-        is_constant = constant_tensor(value) is not None
-        return is_constant and self.survey.ranges[value].peak > self._bounds.largest
+    def _misfits(self, value: ir.Value) -> bool:
+        """Say whether a value is a constant outside the type's range."""
+        is_constant = constant_tensor(value) is not None and value in self.survey.ranges
+        return is_constant and bool(self._bounds.constant_trouble(self.survey.ranges[value]))
 
     def _range_trouble(self, node: ir.Node) -> str | None:
         for value in self._floats(node):
-            if (found := self.survey.ranges.get(value)) is None:
+            found = self.survey.ranges.get(value)
+            if found is None or value in self._clampable or value in self._fusions.masks:
                 continue
             if constant_tensor(value) is not None:
                 if trouble := self._bounds.constant_trouble(found):

@@ -47,6 +47,7 @@ class Bounds:
     largest: float
     smallest: float
     """The smallest normal number. Devices may flush what is below it to zero."""
+    tiniest: float
     step: float
     """The relative error that rounding leaves on average."""
 
@@ -80,7 +81,9 @@ class Bounds:
 def bounds_of(dtype: ir.DataType) -> Bounds:
     info = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
     step = float(info.eps) * 0.21  # Half a step, spread evenly, over significands from 1 to 2.
-    return Bounds(dtype.name.lower(), float(info.max), float(info.smallest_normal), step)
+    ends = (info.max, info.smallest_normal, info.smallest_subnormal)
+    largest, smallest, tiniest = map(float, ends)
+    return Bounds(dtype.name.lower(), largest, smallest, tiniest, step)
 
 
 def scan(tensor: ir.TensorProtocol) -> Range:

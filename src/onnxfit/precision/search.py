@@ -25,7 +25,7 @@ _LEAST_SHARES = (0, 0, 0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 1)
 _NODE_COST = 0.002
 """What widening any node costs in casts, as a share of the model's multiplying."""
 _MOST_WORK_IN_A_ROUND = 0.25
-_WORTH_A_RUN, _MOST_STEPS_BACK = 0.04, 2
+_WORTH_A_RUN, _USUAL_STEPS_BACK, _MOST_STEPS_BACK = 0.04, 2, 5
 _WORTHWHILE_SHARE = 0.25
 """A margin is not worth the last of the gain: a plan within the tolerance may stop here."""
 
@@ -79,7 +79,9 @@ class Search:
 
     def _step_back(self, failed: _Attempt, passed: _Attempt) -> Iterator[_Attempt]:
         """Halve the last step while it cost much more than was needed."""
-        for _ in range(_MOST_STEPS_BACK):
+        for step in range(_MOST_STEPS_BACK):
+            if step >= _USUAL_STEPS_BACK and passed.share >= _WORTHWHILE_SHARE:
+                return
             middle = (len(failed.exact) + len(passed.exact)) // 2
             if failed.share - passed.share < _WORTH_A_RUN or middle == len(failed.exact):
                 return

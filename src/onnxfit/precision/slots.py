@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfit.graph.floats import FLOAT, TYPE_ATTRIBUTES, is_opaque, tensor_type
+from onnxfit.graph.floats import FLOAT, is_opaque, tensor_type
 from onnxfit.graph.kinds import MEASURERS, RANDOM
-from onnxfit.graph.schemas import Schema, Slot, schema_of, type_string
+from onnxfit.graph.schemas import Slot, schema_of, type_string
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.targets import Profile
 
@@ -24,7 +24,6 @@ EXACT_INPUTS = {
     "BatchNormalization": ("input_mean", "input_var", "mean", "var"),
     "Dropout": ("ratio",),
 }
-_STATISTICS = ("Mean", "InvStdDev", "mean", "inv_std_var", "inv_std_dev")
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,6 @@ class Slots:
 def takes_any_float(node: ir.Node) -> bool:
     """Say whether a node's input can stay in whichever float type it has."""
     return not node.domain and (node.op_type == "Cast" or node.op_type in MEASURERS)
-
-
-def output_type_attribute(schema: Schema) -> str | None:
-    return next((name for name in TYPE_ATTRIBUTES if name in schema.attributes), None)
 
 
 def narrow_slots(
@@ -59,6 +54,8 @@ def narrow_slots(
         return "it works on sequences or optionals, which cannot be cast"
     if node.op_type in RANDOM:
         return "it draws random numbers, whose values depend on their type"
+    if node.op_type == "EyeLike" or (node.op_type != "ConstantOfShape" and _holds_tensor(node)):
+        return "its attributes fix its type"
     if subgraphs(node) and node.op_type != "If":
         return "rounding its carried values would add up over the trips"
     inputs = {i: schema.input(i) for i, value in enumerate(reads) if value is not None}
@@ -71,9 +68,9 @@ def narrow_slots(
         if slot.homogeneous or value.dtype == FLOAT
     }
     narrow, opset = type_string(dtype), model.opset_imports.get(node.domain, 1)
-    free = _free_parameters(node, schema, inputs, outputs, types, narrow)
+    free = _free_parameters(node, inputs, outputs, types, narrow)
     if not free:
-        return f"{node.op_type} has no {dtype.name.lower()} form at opset {opset}"
+        return f"it has no {dtype.name.lower()} form at opset {opset}"
     for chosen in (free, free[:1]):
         if profile.accepts(node.domain, node.op_type, opset, types | dict.fromkeys(chosen, narrow)):
             return Slots(
@@ -84,12 +81,15 @@ def narrow_slots(
                     if slot.parameter in chosen and node.outputs[i].dtype == FLOAT
                 ),
             )
-    return f"{profile.name} has no {dtype.name.lower()} kernel for {node.op_type}"
+    return f"{profile.name} has no {dtype.name.lower()} kernel for it"
+
+
+def _holds_tensor(node: ir.Node) -> bool:
+    return any(given.type is ir.AttributeType.TENSOR for given in node.attributes.data.values())
 
 
 def _free_parameters(
     node: ir.Node,
-    schema: Schema,
     inputs: dict[int, Slot],
     outputs: dict[int, Slot],
     types: dict[str, str],
@@ -98,13 +98,10 @@ def _free_parameters(
     """Return the type parameters that can be narrowed, that of the node's data first."""
     exact = EXACT_INPUTS.get(node.op_type, ())
     read = [slot.parameter for slot in inputs.values()]
-    settable = node.op_type in ("If", "ConstantOfShape") or output_type_attribute(schema)
+    settable = node.op_type in ("If", "ConstantOfShape", "Cast")
+    settable |= node.op_type == "DequantizeLinear"  # Its result follows its scale, where it can.
     slots = [slot for slot in inputs.values() if slot.name not in exact]
-    slots += [
-        slot
-        for slot in outputs.values()
-        if slot.parameter in read or (settable and slot.name not in _STATISTICS)
-    ]
+    slots += [slot for slot in outputs.values() if slot.parameter in read or settable]
     wide = type_string(FLOAT)
     floats = [slot for slot in slots if types.get(slot.parameter) == wide]
     if not floats or narrow not in floats[0].allowed:

@@ -21,7 +21,7 @@ from onnxfit.graph.tensors import INLINE_BYTES, Array
 
 _RANKINGS = frozenset({"NonMaxSuppression", "TopK", "NonZero", "Unique"})
 _THRESHOLDS = ROUNDERS | {
-    *("ArgMax", "ArgMin", "Hardmax", "Sign", "Multinomial", "Bernoulli"),
+    *("ArgMax", "ArgMin", "Hardmax", "Sign", "Multinomial", "Bernoulli", "DynamicQuantizeLinear"),
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
 }
 _LIMITS = {
@@ -81,7 +81,8 @@ def find_witnesses(graph: ir.Graph) -> tuple[dict[str, Witnesses], list[ir.Node]
 
 def choices(node: ir.Node) -> Sequence[int]:
     """Return which outputs of a selection hold its choice."""
-    return [1] if node.op_type == "TopK" else [i for i, v in enumerate(node.outputs) if v.name]
+    named = [index for index, value in enumerate(node.outputs) if value.name]
+    return [index for index in named if tensor_type(node.outputs[index]) not in FLOATS] or named
 
 
 def _is_weight(value: ir.Value) -> bool:
