@@ -21,7 +21,7 @@ TABLE = [(op_type, each) for op_type, lowerings in LOWERINGS.items() for each in
 def lower(model, lowering):
     """Replace a model's last node, and say whether the lowering applied."""
     node = model.graph[-1]
-    built = lowering(Builder(model, before=node), node)
+    built = lowering(Builder(model), node)
     results = [built] if isinstance(built, ir.Value) else built
     if results is None or any(map(is_used, node.outputs[len(results) :])):
         return False

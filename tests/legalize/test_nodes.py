@@ -152,6 +152,19 @@ def test_a_function_body_serves_as_a_lowering_inside_a_branch():
     assert op_counts(model).keys() == {"If", "Softplus", "Tanh", "Mul", "Identity"}
 
 
+def test_a_scan_is_unrolled_with_its_axes_directions_and_captures():
+    text = """(float[3] start, float[3, 4] x) => (float[3] last, float[3, 4] y) {
+        last, y = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1],
+            scan_input_directions = [1], scan_output_axes = [-1], scan_output_directions = [1],
+            body = step (float[3] total, float[3] row) => (float[3] next, float[3] out) {
+                half = Constant<value_float = 0.5>()  less = Mul(total, half)
+                next = Add(less, row)  sum = Add(next, start)  out = Abs(sum) }> }"""
+
+    model, _ = fitted(text, load_profile("myriad"), {"start": normal(3), "x": normal(3, 4)})
+
+    assert op_counts(model)["Max"] == 4
+
+
 def test_one_error_lists_every_node_and_names_the_flag_for_dynamic_shapes():
     model = parse(
         """(float[n] x) => (float[n] y)

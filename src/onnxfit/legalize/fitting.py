@@ -12,7 +12,7 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.edit import is_used, remove_node, replace_node
 from onnxfit.graph.names import name_of
 from onnxfit.graph.schemas import schema_of, type_string
-from onnxfit.graph.scopes import owner
+from onnxfit.graph.scopes import all_nodes, owner, subgraphs
 from onnxfit.graph.shapes import infer_outputs
 from onnxfit.graph.sizes import elements
 from onnxfit.legalize.functions import expand_function
@@ -36,9 +36,13 @@ class Fitter:
     def __init__(self, model: ir.Model, accepts: Accepts, *, rounds_float32: bool = False) -> None:
         self._model, self._accepts, self._rounds_float32 = model, accepts, rounds_float32
         self._ranges = Ranges()
+        self._gone: set[ir.Node] = set()
+        """What was nested in the nodes that have been replaced."""
         self._under_way: list[tuple[str, dict[str, str]]] = []
 
     def fits(self, node: ir.Node) -> bool:
+        if node in self._gone:
+            return True
         return self._accepts(node, types_of(node, schema_of(self._model, node)))
 
     def body_fits(self, node: ir.Node) -> bool:
@@ -116,6 +120,7 @@ class Fitter:
         holder.resize_inputs(0)
         if fitted and keep:
             _adopt(draft, node)
+            self._gone.update(inner for body in subgraphs(node) for inner in all_nodes(body))
             replace_node(self._model, node, *results)
         else:
             for new in reversed(made):

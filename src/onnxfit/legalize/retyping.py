@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir import DataType
@@ -115,15 +115,10 @@ def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> lis
     for index, value in enumerate(node.inputs):
         dtype = retyping.get(schema.input(index).parameter)
         inputs.append(cast(b, value, dtype) if value is not None and dtype else value)
-    outputs = []
-    for index, value in enumerate(node.outputs):
-        dtype = retyping.get(schema.output(index).parameter)
-        name = fresh_name(b.model, f"{value.name}/retyped") if value.name else ""
-        kind = ir.TensorType(dtype) if dtype else value.type
-        outputs.append(ir.Value(name=name, type=kind, shape=value.shape))
-    name = fresh_name(b.model, f"{node.name}/retyped")
-    copy = ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name)
-    b.graph.append(copy)
+    copy = copy_node(b, node, inputs)
+    for index, value in enumerate(copy.outputs):
+        if dtype := retyping.get(schema.output(index).parameter):
+            value.type = ir.TensorType(dtype)
     # The precision planner must not narrow what stands for integers.
     before = [
         values[0].dtype for name, values in typed_values(node, schema).items() if name in retyping
@@ -131,8 +126,23 @@ def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> lis
     copy.meta["whole_numbers"] = any(d is not None and d.is_integer() for d in before)
     return [
         b.cast(new, old.dtype) if old.dtype and new.name else new
-        for old, new in zip(node.outputs, outputs, strict=True)
+        for old, new in zip(node.outputs, copy.outputs, strict=True)
     ]
+
+
+def copy_node(b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+    """Append a node like another, under a new name, that reads other inputs."""
+    name = fresh_name(b.model, f"{b.prefix}/{node.op_type}")
+    outputs = [
+        ir.Value(
+            name=old.name and fresh_name(b.model, f"{name}:{i}"), type=old.type, shape=old.shape
+        )
+        for i, old in enumerate(node.outputs)
+    ]
+    attributes = node.attributes.values()
+    copy = ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name)
+    b.graph.append(copy)
+    return copy
 
 
 def cast(b: Builder, value: ir.Value, dtype: DataType) -> ir.Value:

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, unrolled over a static number of steps."""
+"""LSTM, GRU, RNN and Scan, unrolled over a static number of steps."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, operand
 from onnxfit.graph.edit import is_used
-from onnxfit.graph.shapes import static_shape
+from onnxfit.graph.scopes import subgraphs
+from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.legalize.lowerings.registry import Lowered, dtype_of, given, lowers
+from onnxfit.legalize.retyping import copy_node
 
 _MOST_STEPS = 1024
 _USUAL_ACTIVATIONS = {
@@ -143,6 +145,47 @@ def _run(
     if column is not None:
         state = [b.Where(b.Greater(column, 0), value, 0) for value in state]
     return [outputs[time] for time in range(steps)], state
+
+
+@lowers("Scan")
+def unroll_scan(b: Builder, node: ir.Node) -> Lowered:
+    body, inputs = attribute(node, "body"), given(node)
+    carried = len(inputs) - attribute(node, "num_scan_inputs")
+
+    def each(name: str, count: int) -> Sequence[int]:
+        return list(attribute(node, f"scan_{name}", [0] * count))
+
+    scanned = inputs[carried:]
+    axes, backwards = each("input_axes", len(scanned)), each("input_directions", len(scanned))
+    sizes = dims(scanned[0])
+    steps = sizes[axes[0]] if sizes else None
+    if b.opset < 9 or not steps or steps > _MOST_STEPS or any(map(subgraphs, body)):
+        return None
+    weights = {v: b.const(v.const_value) for v in body.initializers.values()}
+    state, results = inputs[:carried], []
+    for time in range(steps):
+        rows = [
+            b.Gather(value, steps - 1 - time if reverse else time, axis=axis)
+            for value, axis, reverse in zip(scanned, axes, backwards, strict=True)
+        ]
+        values = weights | dict(zip(body.inputs, [*state, *rows], strict=True))
+        for step in body:
+            read = [None if value is None else values.get(value, value) for value in step.inputs]
+            values.update(zip(step.outputs, copy_node(b, step, read).outputs, strict=True))
+        outputs = [values.get(value, value) for value in body.outputs]
+        state = outputs[:carried]
+        results.append(outputs[carried:])
+    count = len(body.outputs) - carried
+    columns = zip(
+        zip(*results, strict=True),
+        each("output_axes", count),
+        each("output_directions", count),
+        strict=True,
+    )
+    return [
+        *state,
+        *(_stack(b, rows[:: -1 if reverse else 1], axis) for rows, axis, reverse in columns),
+    ]
 
 
 def _parts(b: Builder, x: ir.Value, count: int, axis: int) -> Sequence[ir.Value]:
