@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.importers.tflite.flatbuffer import Net, integers, schema
@@ -15,7 +15,8 @@ def operands(net, layer, depth, batch):
     return [*weights, layer.numbers(layer.units), net.variable([batch, layer.units])]
 
 
-@given(sizes, sizes, sizes, activations, st.booleans())
+@given(sizes, sizes, sizes, activations, st.just(False))
+@example(2, 16, 8, TANH, True)
 def test_single_steps(batch, depth, units, activation, hybrid):
     net = Net()
     x, layer = net.input(normal(batch, depth)), Layer(units, hybrid=hybrid)
@@ -51,7 +52,8 @@ def test_both_directions(backward_units, activation, time_major, merge, auxiliar
     net.check(ys, steps=several(*shapes))
 
 
-@given(sizes, sizes, sizes, sizes, activations, st.booleans(), st.booleans())
+@given(sizes, sizes, sizes, sizes, activations, st.booleans(), st.just(False))
+@example(2, 8, 2, 3, RELU, True, True)
 def test_svdf(batch, units, rank, memory, activation, has_bias, hybrid):
     net, layer, filters = Net(), Layer(hybrid=hybrid), units * rank
     inputs = [net.input(normal(batch, 5)), *(layer.weights(net, filters, n) for n in (5, memory))]

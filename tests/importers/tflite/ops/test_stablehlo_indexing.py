@@ -40,6 +40,8 @@ def test_scatter(drawn, name):
     vectors, vector_axis, indexed, sizes, dropped, window_axes = drawn
     kept = [size for axis, size in enumerate(sizes) if axis not in dropped]
     updates = np.moveaxis(normal(2, 3, *kept), range(2, 2 + len(kept)), window_axes)
+    if name is None:
+        updates = np.ones_like(updates)  # Where windows overlap, any of them may win.
     net = Net()
     body = function(
         net, [0.0, 0.0], lambda g, old, new: g.op(f"STABLEHLO_{name}", [old, new]) if name else new

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -19,6 +19,15 @@ from onnxfit.importers.tflite.registry import builtin, complex_builtin
 from onnxfit.importers.tflite.variables import Variables
 
 Sizes = list[int | None] | None
+
+
+class _Round(NamedTuple):
+    """A loop's body, and what one round of it gives."""
+
+    body: Context
+    goes_on: Value
+    carried: dict[int, Value]
+    items: list[Value]
 
 
 @builtin("STABLEHLO_COMPOSITE", stored=True)
@@ -59,70 +68,72 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
     slots = [*_changed_slots(b, inputs), *_reset_variable_tensors(b)]
     subgraphs = b.translator.source.subgraphs
     counted = CountedLoop(subgraphs[body_subgraph_index], subgraphs[cond_subgraph_index], inputs)
-    if not slots and (results := as_one_node(b, counted, inputs)):
-        return results
-    rounds = counted.rounds(b)
+    if not slots and (fused := as_one_node(b, counted, inputs)):
+        return fused
+    rounds, lists = counted.rounds(b), counted.lists()
     goes_on = b.reshape(b.call(cond_subgraph_index, inputs)[0], []) if rounds is None else None
-    start, before = [*inputs, *(b.state.current[key] for key in slots)], dict(b.state.current)
-    lists = counted.lists()
-    # What the body hands on unchanged is captured, not carried, so that constants stay constant.
-    uncarried = {
-        *lists,
-        *(i for i, given in enumerate(counted.body.inputs) if given in counted.fixed),
-    }
-    carried = {
-        i: dims(value)
-        for i, value in enumerate(start)
-        if isinstance(value, Value) and i not in uncarried
-    }
-    wanted = [*counted.body.outputs, *lists.values()]
+    values, before = [*inputs, *(b.state.current[key] for key in slots)], dict(b.state.current)
 
-    # Files do not say which sizes change from round to round, so assume that none does, and
-    # translate again with weaker assumptions until the body keeps them.
-    while True:
+    def translate_body(carried: dict[int, Sizes]) -> _Round:
         body = b.nested("body")
         body.parameter(ir.TensorType(INT64), [])
-        again = body.parameter(ir.TensorType(BOOL), [])
-        given = list(start)
+        again, given = body.parameter(ir.TensorType(BOOL), []), list(values)
         for position, sizes in carried.items():
-            given[position] = body.parameter(start[position].type, sizes)
-        made = b.translator.call(
-            body.graph, body_subgraph_index, _keep_state(b, slots, given), wanted
-        )
-        results, items = made[: len(inputs)], made[len(inputs) :]
+            given[position] = body.parameter(values[position].type, sizes)
+        arguments, wanted = _keep_state(b, slots, given), [*counted.body.outputs, *lists.values()]
+        made = b.translator.call(body.graph, body_subgraph_index, arguments, wanted)
+        results = made[: len(inputs)]
         if goes_on:
             again = body.reshape(body.call(cond_subgraph_index, results)[0], [])
         results += [b.state.current[key] for key in slots]
         b.state.current = dict(before)
-        kept = {i: _common(sizes, dims(results[i])) for i, sizes in carried.items()}
-        if kept == carried:
-            break
-        _discard(body)
-        carried = kept
-    if any(
-        not isinstance(old, Value) and old != new for old, new in zip(start, results, strict=True)
-    ):
-        raise b.unsupported("that changes which resource a tensor refers to")
+        for old, new in zip(values, results, strict=True):
+            if not isinstance(old, Value) and old != new:
+                raise b.unsupported("that changes which resource a tensor refers to")
+        items = [
+            item if counted.body.inputs[position].type == "VARIANT" else body.Squeeze(item, [0])
+            for position, item in zip(lists, made[len(inputs) :], strict=True)
+        ]
+        return _Round(body, again, {position: results[position] for position in carried}, items)
 
-    items = [
-        item if counted.body.inputs[position].type == "VARIANT" else body.Squeeze(item, [0])
-        for position, item in zip(lists, items, strict=True)
-    ]
-    outputs = b.node(
-        "Loop",
-        rounds and b.reshape(rounds, []),
-        goes_on,
-        *(start[position] for position in carried),
-        body=_close(body, [again, *(results[position] for position in carried), *items]),
-        outputs=len(carried) + len(items),
-    ).outputs
-    for (position, sizes), value in zip(carried.items(), outputs, strict=False):
-        start[position] = _described(value, start[position].type, sizes)
+    # What the body hands on unchanged is captured, not carried, so that constants stay constant.
+    fixed = {
+        position for position, given in enumerate(counted.body.inputs) if given in counted.fixed
+    }
+    starts = {
+        position: value
+        for position, value in enumerate(values)
+        if isinstance(value, Value) and position not in fixed and position not in lists
+    }
+    carried, (body, again, results, items) = _settle_sizes(translate_body, starts)
+    graph, most = _close(body, [again, *results.values(), *items]), rounds and b.reshape(rounds, [])
+    node = b.node(
+        "Loop", most, goes_on, *starts.values(), body=graph, outputs=len(starts) + len(items)
+    )
+    for (position, sizes), value in zip(carried.items(), node.outputs, strict=False):
+        values[position] = _described(value, values[position].type, sizes)
     count = scalar(rounds)
-    for position, item, value in zip(lists, items, outputs[len(carried) :], strict=True):
+    for position, item, value in zip(lists, items, node.outputs[len(carried) :], strict=True):
         _described(value, item.type, [None if count is None else int(count), *b.dims(item)])
-        start[position] = with_unset_items(b, value, start[position])
-    return _keep_state(b, slots, start)
+        values[position] = with_unset_items(b, value, values[position])
+    return _keep_state(b, slots, values)
+
+
+def _settle_sizes(
+    translate_body: Callable[[dict[int, Sizes]], _Round], starts: dict[int, Value]
+) -> tuple[dict[int, Sizes], _Round]:
+    """Find the sizes that carried values keep, which files do not state.
+
+    Assume that none changes, and translate again with weaker assumptions until they hold.
+    """
+    assumed = {position: dims(value) for position, value in starts.items()}
+    while True:
+        attempt = translate_body(assumed)
+        kept = {at: _common(sizes, dims(attempt.carried[at])) for at, sizes in assumed.items()}
+        if kept == assumed:
+            return assumed, attempt
+        _discard(attempt.body)
+        assumed = kept
 
 
 complex_builtin("STABLEHLO_COMPOSITE")(composite)
