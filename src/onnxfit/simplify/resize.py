@@ -62,6 +62,12 @@ def _fix_size(model: ir.Model, node: ir.Node) -> bool:
     resized = {axis: size for axis, size in zip(axes, wanted, strict=True) if size != given[axis]}
     if builder.opset < _AXES_SINCE or not all(isinstance(n, int) for n in resized.values()):
         return False
+    # ONNX Runtime moves a quantised Resize to channels-last, and then cannot load one with axes.
+    if (source := node.inputs[0]) and (
+        source.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+        or any(before.op_type == "DequantizeLinear" for before in node.predecessors())
+    ):
+        return False
     set_setting(model, node, "axes", list(resized))
     set_input(node, SIZES, builder.const(np.array(list(resized.values()), np.int64)))
     return True

@@ -33,7 +33,7 @@ ROUGH_TOLERANCE = 0.1
 
 _STEP_OF_16_BITS = 16  # LiteRT's 16-bit activations interpolate in tables of 513 entries.
 _FLOAT_STEP = 2.0**-23
-_GROUP_BYTES = 8 << 20
+_GROUP_BYTES = 4 << 20
 
 
 def why_incomparable(model: Model, operator: Operator) -> str | None:

@@ -72,7 +72,8 @@ class LiteRtReference:
         named = ([self._named(step) for step in run] for run in runs)
         answers = next(named)
         if self._session is not None:
-            ours = list(self._imported.play(self._session, steps))
+            with self._session:  # Its memory is freed, and the next sample loads it again.
+                ours = list(self._imported.play(self._session, steps))
             return self._with_tolerance(fed, ours, answers, named)
         if self._stands_still(answers) and not self._proven:
             self._proven = self._layers.run(fed)

@@ -84,8 +84,12 @@ def _resize(b: Context, x: Value, size: Value, kind: str, mode: str, rounding: s
         y = b.Resize(b.channels_first(x), sizes=b.vector(batch, channels, size), **settings)
     elif scales := _scales([height, width], constant(size), may_nudge=kind == "linear"):
         y = b.Resize(b.channels_first(x), scales=[1.0, 1.0, *scales], **settings)
+    elif b.input(0).is_quantized:
+        # ONNX Runtime breaks a Resize with axes if it can cancel Transposes around it, and it puts
+        # such Transposes around integer convolutions.
+        x = b.channels_first(x)
+        y = b.Resize(x, sizes=b.vector(b.sizes(x, 0, 2), size), **settings)
     else:
-        # ONNX Runtime breaks a Resize with axes if it can cancel Transposes around it.
         return b.Resize(x, sizes=b.vector(size), axes=[1, 2], **settings)
     return b.transpose(y, [0, 2, 3, 1])
 
