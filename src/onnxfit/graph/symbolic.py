@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, operand, setting
@@ -50,18 +51,26 @@ def sharpen_shape(model: ir.Model, node: ir.Node) -> None:
             output.shape = ir.Shape([a if b is None or type(a) is int else b for a, b in pairs])
 
 
+def integers(model: ir.Model, node: ir.Node, name: str) -> list[int] | None:
+    """Return a setting such as ``axes`` as a list: empty if omitted, None if it is computed."""
+    given = setting(model, node, name)
+    if isinstance(given, ir.Value):
+        return None
+    return [] if given is None else [int(each) for each in np.ravel(given)]
+
+
 def slices(model: ir.Model, node: ir.Node) -> list[tuple[int, Element, Element, Element]] | None:
     """Return the axis, start, end and step of each cut of a Slice, if its axes are known."""
     if "starts" in node.attributes:
         starts, ends, steps = attribute(node, "starts"), attribute(node, "ends"), None
     else:
         starts, ends, steps = (elements(operand(node, index)) for index in (1, 2, 4))
-    axes = setting(model, node, "axes")
-    if starts is None or ends is None or isinstance(axes, ir.Value):
+    axes: Sequence[int] | None = integers(model, node, "axes")
+    if starts is None or ends is None or axes is None:
         return None
     if operand(node, 4) is None:
         steps = (1,) * len(starts)
-    axes = range(len(starts)) if axes is None else axes
+    axes = axes or range(len(starts))
     if steps is None or not len(axes) == len(starts) == len(ends) == len(steps):
         return None
     return list(zip(axes, starts, ends, steps, strict=True))
@@ -133,6 +142,13 @@ def _slice_shape(model: ir.Model, node: ir.Node) -> _Known:
     return result
 
 
+def _tile_shape(model: ir.Model, node: ir.Node) -> _Known:
+    given, repeats = sizes(node.inputs[0]), _as_shape(elements(node.inputs[1]))
+    if given is None or repeats is None:
+        return None
+    return [product(pair) for pair in zip(given, repeats, strict=False)]
+
+
 def _range_shape(model: ir.Model, node: ir.Node) -> _Known:
     start, limit, delta = map(elements, node.inputs)
     return _as_shape(limit) if start == (0,) and delta == (1,) else None
@@ -189,4 +205,5 @@ _SHAPES: dict[str, _Rule] = {
     "Reshape": _reshape_shape,
     "Resize": _resize_shape,
     "Slice": _slice_shape,
+    "Tile": _tile_shape,
 }

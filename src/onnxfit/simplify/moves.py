@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph.constants import attribute, operand, setting
+from onnxfit.graph.constants import attribute, operand
 from onnxfit.graph.shapes import rank
 from onnxfit.graph.sizes import sizes
-from onnxfit.graph.symbolic import BROADCASTING, slices
+from onnxfit.graph.symbolic import BROADCASTING, integers, slices
 from onnxfit.simplify.quantized import holds_plain_integers, is_per_tensor
 from onnxfit.simplify.resize import SCALES, SIZES, is_cropping
 from onnxfit.simplify.rewrite import first, is_sound, kind
@@ -96,11 +96,11 @@ def without(perm: Perm, removed: Collection[int]) -> Perm:
 
 def _axes(model: ir.Model, node: ir.Node, name: str, count: int) -> list[int] | None:
     """Return a setting that names axes, counted from the front; None if it is not constant."""
-    given = setting(model, node, name)
-    if isinstance(given, ir.Value):
+    given = integers(model, node, name)
+    if given is None or not all(-count <= axis < count for axis in given):
         return None
-    axes = [] if given is None else given if isinstance(given, list) else [given]
-    return [axis % count for axis in axes] if all(-count <= a < count for a in axes) else None
+    axes = [axis % count for axis in given]
+    return axes if len(set(axes)) == len(axes) else None
 
 
 def _moved(axes: Sequence[int], perm: Perm) -> list[int]:
@@ -161,9 +161,11 @@ def _pad(model: ir.Model, node: ir.Node, perm: Perm) -> Move | None:
     if operand(node, 3) is not None:
         axes = _axes(model, node, "axes", len(perm))
         return Move(perm, {"axes": _moved(axes, perm)}) if axes else None
-    pads = setting(model, node, "pads")
-    if isinstance(pads, ir.Value):
+    pads = integers(model, node, "pads")
+    if pads is None:
         return Move(perm, reordered=[1])
+    if len(pads) != 2 * len(perm):
+        return None
     return Move(perm, {"pads": [pads[side + axis] for side in (0, len(perm)) for axis in perm]})
 
 
@@ -202,14 +204,14 @@ def _removing(axes: Sequence[int], perm: Perm) -> Move:
 def _unsqueeze(model: ir.Model, node: ir.Node, perm: Perm) -> Move | None:
     """The new axes may go anywhere, so put them where a Transpose that follows wants them."""
     added = added_axes(model, node)
-    if not added:
-        return None
     count = len(perm) + len(added)
+    if not added or count != rank(node.outputs[0]):
+        return None
     kept = [axis for axis in range(count) if axis not in added]
     order = iter(kept[axis] for axis in perm)
     outputs = tuple(axis if axis in added else next(order) for axis in range(count))
     for wanted in map(permutation, node.outputs[0].consumers()):
-        if wanted and without(wanted, added) == perm:
+        if wanted and len(wanted) == count and without(wanted, added) == perm:
             outputs = wanted
     return Move(outputs, {"axes": sorted(_moved(added, outputs))}, op_type="Unsqueeze")
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, operand, scalar, setting
+from onnxfit.graph.constants import attribute, operand, scalar
 from onnxfit.graph.edit import is_used
 from onnxfit.graph.sizes import literal, sizes
-from onnxfit.graph.symbolic import slices
+from onnxfit.graph.symbolic import integers, slices
 from onnxfit.simplify.rewrite import Rule, first, made_by, take_name
 
 _Type = ir.DataType
@@ -65,8 +65,8 @@ def _slice(model: ir.Model, node: ir.Node) -> ir.Value | None:
 
 
 def _pad(model: ir.Model, node: ir.Node) -> ir.Value | None:
-    pads = setting(model, node, "pads")
-    return first(node) if isinstance(pads, list) and not any(pads) else None
+    pads = integers(model, node, "pads")
+    return first(node) if pads and not any(pads) else None
 
 
 def _single(model: ir.Model, node: ir.Node) -> ir.Value | None:

@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, scalar, setting
+from onnxfit.graph.constants import attribute, scalar
 from onnxfit.graph.schemas import find_schema
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, rank, static_shape
+from onnxfit.graph.symbolic import integers
 from onnxfit.simplify.patterns import Either, Match, Op, Pattern, matches
 from onnxfit.simplify.rewrite import kind, substitute, take_name
 
@@ -146,8 +147,8 @@ def _normalized_shape(model: ir.Model, match: Match) -> tuple[int, ...] | None:
     """Return the sizes of the axes that every mean reduces, if those are the last and static."""
     shape, reduced = dims(match.values["x"]), set()
     for node in (each for each in match.nodes() if each.op_type == "ReduceMean"):
-        axes = setting(model, node, "axes")
-        if not shape or not isinstance(axes, list) or not attribute(node, "keepdims", 1):
+        axes = integers(model, node, "axes")
+        if not shape or not axes or not attribute(node, "keepdims", 1):
             return None
         reduced.add(tuple(sorted(axis % len(shape) for axis in axes)))
     count = len(next(iter(reduced)))

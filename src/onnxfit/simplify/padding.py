@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxfit.graph.constants import attribute, operand, scalar, setting
+from onnxfit.graph.constants import attribute, operand, scalar
 from onnxfit.graph.shapes import infer_outputs, rank
 from onnxfit.graph.sizes import sizes
+from onnxfit.graph.symbolic import integers
 from onnxfit.simplify.quantized import is_per_tensor, zero_point
 from onnxfit.simplify.rewrite import (
     first,
@@ -63,14 +64,14 @@ def _quantization_before(conv: ir.Node) -> tuple[list[ir.Node], float | None]:
 
 
 def _zero_pads(model: ir.Model, pad: ir.Node, zero: float | None) -> _Pads | None:
-    pads, count = setting(model, pad, "pads"), rank(pad.inputs[0])
+    pads, count = integers(model, pad, "pads"), rank(pad.inputs[0])
     filler = attribute(pad, "value", 0) if operand(pad, 2) is None else scalar(operand(pad, 2))
     if attribute(pad, "mode", "constant") != "constant" or zero is None or filler != zero:
         return None
-    axes = setting(model, pad, "axes")
-    if not isinstance(pads, list) or isinstance(axes, ir.Value) or not count or min(pads) < 0:
+    axes = integers(model, pad, "axes")
+    if not pads or axes is None or not count or min(pads) < 0:
         return None
-    axes = axes or range(count)
+    axes = axes or list(range(count))
     sides = zip(axes, pads, pads[len(axes) :], strict=False)
     return {axis % count: (begin, end) for axis, begin, end in sides if begin or end}
 
@@ -86,8 +87,8 @@ def _after_view(view: ir.Node, pads: _Pads) -> _Pads | None:
 
 def _shrink_target(model: ir.Model, reshape: ir.Node, pads: _Pads) -> bool:
     """Fit a Reshape to its input without the padding, and say whether that could be done."""
-    target = setting(model, reshape, "shape")
-    if not isinstance(target, list) or 0 in target[1:]:
+    target = integers(model, reshape, "shape")
+    if not target or 0 in target[1:]:
         return False
     for axis, sides in pads.items():
         if target[axis] != -1:
