@@ -90,8 +90,11 @@ def test_types_carry_on_past_bad_vendor_and_unknown_nodes():
     types = {name: value.dtype and value.dtype.name for name, value in found.items()}
     assert types == {
         **dict.fromkeys(("x", "w", "y", "bad", "vendor"), "FLOAT"),
-        "silent": None, "after": None, "declared": "DOUBLE",
-        "measured": "INT64", "cast": "FLOAT16",
+        "silent": None,
+        "after": None,
+        "declared": "DOUBLE",
+        "measured": "INT64",
+        "cast": "FLOAT16",
     }
     assert dims(found["vendor"]) == dims(found["declared"]) == [2, 3]
 
@@ -156,3 +159,11 @@ def test_the_tensors_of_a_sequence_may_differ_in_size():
     assert found["maybe"].type == ir.OptionalType(ir.SequenceType(ir.TensorType(ir.DataType.FLOAT)))
     assert sizes(found["a"])[0] != sizes(found["b"])[0]
     assert run(model, {"x": normal(3, 2), "parts": np.array([1, 2])})[0].shape == (3, 2)
+
+
+def test_a_weight_is_what_its_tensor_is_whatever_is_declared_of_it():
+    model = parse("(float[3] x) => (float[3] y) { y = Add(x, w) }", {"w": normal(3)})
+    weight = model.graph.initializers["w"]
+    weight.type, weight.shape = ir.TensorType(ir.DataType.FLOAT16), ir.Shape([1])
+    infer_shapes(model)
+    assert (weight.dtype, dims(weight)) == (ir.DataType.FLOAT, [3])

@@ -184,3 +184,11 @@ def test_a_range_of_one_element_vectors_still_loads():
     model.graph.outputs[0].shape = ir.Shape([None])
     check_simplify(model, [{"x": normal(5)}])
     assert op_counts(model) == {"Identity": 1}
+
+
+def test_a_weight_that_every_reader_transposes_is_stored_transposed():
+    text = """(float[2, 64] x) => (float[2, 64] y) {
+        s = Transpose(w)  h = MatMul(x, s)  t = Transpose(w)  y = MatMul(h, t)
+    }"""
+    model = simplified(text, {"w": normal(64, 64)})
+    assert (op_counts(model), stored_bytes(model)) == ({"MatMul": 2}, 64 * 64 * 4)

@@ -20,8 +20,17 @@ WEIGHTS = {
     **{
         name: np.float32(number)
         for name, number in {
-            "zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "six": 6, "epsilon": 0.01,
-            "root": 2**0.5, "rough": 1.4142, "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5,
+            "zero": 0,
+            "half": 0.5,
+            "one": 1,
+            "two": 2,
+            "three": 3,
+            "six": 6,
+            "epsilon": 0.01,
+            "root": 2**0.5,
+            "rough": 1.4142,
+            "cubic": 0.044715,
+            "slope": (2 / np.pi) ** 0.5,
             "infinite": np.inf,
         }.items()
     },

@@ -141,8 +141,10 @@ def test_quantised_convolutions_still_fuse(tmp_path):
     feed = {"x": (128 + normal(1, 5, 6, 4, std=9)).astype(np.uint8)}
     model = simplified(text, WEIGHTS, feeds=[feed])
     assert op_counts(model) == {
-        "Transpose": 2, "Conv": 1,
-        "DequantizeLinear": 2, "QuantizeLinear": 1,
+        "Transpose": 2,
+        "Conv": 1,
+        "DequantizeLinear": 2,
+        "QuantizeLinear": 1,
     }
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

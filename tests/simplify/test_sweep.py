@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from onnxfit.simplify import simplify
 from tests.simplify.checks import left, simplified
-from tests.support import normal, op_counts
+from tests.support import normal, op_counts, parse
 
 NUMBERS = {
     "zero": np.float32(0),
@@ -131,3 +132,16 @@ def test_reshapes_in_a_row_are_one():
         y = Transpose<perm=[0, 2, 1, 3]>(c)
     }"""
     assert left(text) == {"Reshape": 1}
+
+
+def test_the_body_of_a_vendor_operator_keeps_its_declared_ports():
+    text = """(float[n] x) => (float[n] y) {
+        y = example.Search(x) <step = s (float[beams, 12] past) => (float[all, 12] present) {
+            same = Identity(past)  present = Concat<axis=0>(past, same)
+        }>
+    }"""
+    model = parse(text, domains={"example": 1})
+    simplify(model)
+    body = model.graph[0].attributes["step"].value
+    assert [str(port.shape) for port in (*body.inputs, *body.outputs)] == ["[beams,12]", "[all,12]"]
+    assert op_counts(model) == {"Search": 1, "Concat": 1}

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import onnx_ir as ir
 
 from onnxfit.graph.arithmetic import note_elements
-from onnxfit.graph.constants import attribute
+from onnxfit.graph.constants import attribute, constant_tensor
 from onnxfit.graph.inference import ask_onnx
 from onnxfit.graph.schemas import Schema, find_schema, parse_type
 from onnxfit.graph.scopes import subgraphs
@@ -53,7 +53,7 @@ def infer_shapes(model: ir.Model) -> None:
 
     An output keeps the shape that it declares, unless that is provably wrong.
     """
-    with inferred_ports(model):
+    with inferred_ports(model.graph):
         _infer_graph(model, model.graph)
 
 
@@ -66,18 +66,21 @@ def infer_node(model: ir.Model, node: ir.Node) -> None:
 
 
 @contextmanager
-def inferred_ports(model: ir.Model) -> Iterator[None]:
+def inferred_ports(graph: ir.Graph) -> Iterator[None]:
     """Set the outputs' declared shapes aside for a while, so that nothing is derived from them."""
-    declared = [value.shape for value in model.graph.outputs]
-    for value in model.graph.inputs:
+    declared = [value.shape for value in graph.outputs]
+    for value in graph.inputs:
         renew_sizes(value)
     yield
-    for value, shape in zip(model.graph.outputs, declared, strict=True):
+    for value, shape in zip(graph.outputs, declared, strict=True):
         _restore(value, shape)
 
 
 def infer_outputs(model: ir.Model, node: ir.Node) -> bool:
-    """As ``infer_node``, but overwriting ports too. Say whether ONNX knows and accepts the node."""
+    """As ``infer_node``, but overwriting ports too.
+
+    Say whether the node is a sound standard one. Of those with bodies, only an If can count as one.
+    """
     opset = model.opset_imports.get(node.domain, 1)
     schema = find_schema(node.domain, node.op_type, opset)
     for value in node.outputs:
@@ -116,12 +119,16 @@ def _assign(value: ir.Value, kind: ir.TypeProtocol | None, shape: _Shape) -> Non
     if kind is not None:
         value.type = kind
     if shape is not None:
-        value.shape = ir.Shape(shape)
+        if value.shape is None or sizes(value) != tuple(shape):
+            value.shape = ir.Shape(shape)
     elif value.shape is not None:
         value.shape = ir.Shape([Size() for _ in value.shape])
 
 
 def _infer_graph(model: ir.Model, graph: ir.Graph) -> None:
+    for value in graph.initializers.values():
+        if (tensor := constant_tensor(value)) is not None:
+            _assign(value, ir.TensorType(tensor.dtype), tensor.shape.numpy())
     for node in graph:
         infer_outputs(model, node)
 
@@ -174,9 +181,8 @@ def _infer_control_flow(model: ir.Model, node: ir.Node, bodies: list[ir.Graph]) 
         _infer_sequence_map(model, node, body)
     else:
         for each in bodies:
-            for value in each.inputs:
-                _assign(value, None, None)
-            _infer_graph(model, each)
+            with inferred_ports(each):  # An operator such as BeamSearch reads what they declare.
+                _infer_graph(model, each)
         _infer_from_schema(node, None)
     return False
 

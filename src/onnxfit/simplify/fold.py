@@ -20,6 +20,7 @@ from onnxfit.simplify.weights import dense, derive
 _GROWTH_BYTES = INLINE_BYTES
 """How much larger a result may be than the constants that it makes needless."""
 
+_MAX_PIECES = 64  # Each reader of a weight looks at all the others.
 _SETTING_SIZE = 8  # Up to here a 16-bit constant is a bound or a scale, not a weight.
 _Type = ir.DataType
 _HALVES = {_Type.FLOAT16, _Type.BFLOAT16}
@@ -40,7 +41,7 @@ def fold_elements(model: ir.Model, node: ir.Node, numbers: Sequence[Element]) ->
     return _constant_for(model, node, output, ir.Tensor(array))
 
 
-def fold_constants(model: ir.Model, node: ir.Node) -> ir.Value | list[ir.Value] | None:
+def fold_constants(model: ir.Model, node: ir.Node) -> list[ir.Value] | None:
     """Fold a node whose inputs are all constant. A large result is computed when it is written."""
     tensors = []
     for value in node.inputs:
@@ -63,7 +64,7 @@ def fold_constants(model: ir.Model, node: ir.Node) -> ir.Value | list[ir.Value] 
         result = _evaluate(node, operator, tensors, dtype, shapes[0])
     except (ArithmeticError, IndexError, ValueError):
         return None  # The runtime will report it, if this node ever runs.
-    return _constant_for(model, node, node.outputs[0], result)
+    return [_constant_for(model, node, node.outputs[0], result)]
 
 
 def _operator(
@@ -128,9 +129,9 @@ def _freed_bytes(node: ir.Node) -> float:
         tensor = constant_tensor(value)
         if value is None or tensor is None or tensor.nbytes <= INLINE_BYTES:
             continue
-        readers = value.consumers()
-        if not value.is_graph_output() and all(map(_looks_foldable, readers)):
-            freed += tensor.nbytes / len(readers)
+        uses = value.uses()
+        if len(uses) <= _MAX_PIECES and all(_looks_foldable(user) for user, _ in uses):
+            freed += 0 if value.is_graph_output() else tensor.nbytes / len(value.consumers())
     return freed
 
 

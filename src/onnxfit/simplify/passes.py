@@ -32,7 +32,7 @@ def simplify(model: ir.Model, *, fuse: bool = True) -> None:
 
     Without ``fuse`` no compound operator is introduced, so what was lowered stays lowered.
     """
-    with inferred_ports(model):
+    with inferred_ports(model.graph):
         # Dead readers would make values look shared.
         remove_unused(model)
         # All that follows needs the shapes and constants that this finds.

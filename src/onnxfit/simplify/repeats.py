@@ -34,7 +34,7 @@ class Repeats:
             named = tuple([bool(value.name) for value in node.outputs])
             key = node.op_type, inputs, attribute_key(node), named
         earlier = self._seen.get(key)
-        if earlier is not None and earlier.graph is not None:
+        if earlier is not None and earlier is not node and earlier.graph is not None:
             return earlier
         self._seen[key] = node
         return None

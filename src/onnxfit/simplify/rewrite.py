@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes, owner
 
-Rule = Callable[[ir.Model, ir.Node], ir.Value | Sequence[ir.Value] | None]
-"""Returns values equal to a node's outputs: its own if it edited the node, None if it declines."""
+Rule = Callable[[ir.Model, ir.Node], ir.Value | None]
+"""Returns a value equal to a node's output: that itself if it edited the node; None to decline."""
 
 
 def kind(node: ir.Node | None) -> str:
@@ -117,7 +117,7 @@ def apply_rules(model: ir.Model, rules: Mapping[str, Rule], *, backwards: bool =
         if (result := rule(model, node)) is not None:
             changed = True
             if result is not node.outputs[0]:
-                substitute(model, node, *([result] if isinstance(result, ir.Value) else result))
+                substitute(model, node, result)
     return changed
 
 

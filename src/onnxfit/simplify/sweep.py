@@ -7,11 +7,12 @@ and the nodes that a rule adds are visited at once, so a second walk would find 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import onnx_ir as ir
 
 from onnxfit.graph.scopes import subgraphs
-from onnxfit.graph.shapes import infer_outputs
+from onnxfit.graph.shapes import infer_outputs, inferred_ports, static_shape
 from onnxfit.graph.sizes import elements
 from onnxfit.simplify.branches import inline, taken_branch
 from onnxfit.simplify.evaluate import RESHAPING
@@ -21,7 +22,7 @@ from onnxfit.simplify.quantized import cancel_requantization
 from onnxfit.simplify.repeats import Repeats
 from onnxfit.simplify.reshapes import make_bounds_scalar, simplify_reshaping
 from onnxfit.simplify.resize import simplify_resize
-from onnxfit.simplify.rewrite import Rule, kind, substitute
+from onnxfit.simplify.rewrite import Rule, kind, made_by, substitute
 from onnxfit.simplify.stored import move_onto_weight
 from onnxfit.simplify.transposes import measure_before_transpose, merge_transposes
 
@@ -61,6 +62,8 @@ def _sweep_graph(model: ir.Model, graph: ir.Graph, done: set[ir.Node | None]) ->
                 pending.append(current)
             else:
                 substitute(model, current, *results)
+                if (twin := made_by(results[0], "Transpose")) and static_shape(results[0]):
+                    done.discard(twin)  # With one reader fewer, its weight may now fold.
                 pending += [each for value in results if (each := value.producer())]
 
 
@@ -74,7 +77,8 @@ def _sweep_bodies(
         inline(model, node, branch)
         return
     for body in bodies:
-        _sweep_graph(model, body, done)
+        with inferred_ports(body) if node.domain else nullcontext():
+            _sweep_graph(model, body, done)
     if is_if:
         infer_outputs(model, node)
 
@@ -86,15 +90,16 @@ def _rewrite(model: ir.Model, node: ir.Node, repeats: Repeats) -> Sequence[ir.Va
         return node.outputs if kind(node) == "Range" and make_bounds_scalar(model, node) else None
     if node.domain:
         return None
-    result: ir.Value | Sequence[ir.Value] | None = None
     for rule in _RULES.get(node.op_type, ()):
         if result := rule(model, node):
-            break
+            return [result]
     output = node.outputs[0]
-    numbers = None if result else elements(output)
-    if not result and not (node.op_type == "Identity" and output.is_graph_output()):
-        result = fold_elements(model, node, numbers) if numbers else None
-        result = result or fold_constants(model, node)
-        if not result and (earlier := repeats.original(node, numbers)):
-            result = earlier.outputs
-    return [result] if isinstance(result, ir.Value) else result
+    if node.op_type == "Identity" and output.is_graph_output():
+        return None  # Whatever replaced it would need an Identity again.
+    numbers = elements(output)
+    if numbers and (known := fold_elements(model, node, numbers)):
+        return [known]
+    if folded := fold_constants(model, node):
+        return folded
+    earlier = repeats.original(node, numbers)
+    return earlier.outputs if earlier else None
