@@ -107,14 +107,11 @@ class LiteRtReference:
         errors = self._errors(ours, answers)
         tolerance = {name: self._floor(name, answers) for name in errors}
         alternatives = []
-
-        def is_explained() -> bool:
-            return all(errors[name] <= tolerance[name] for name in errors)
-
-        if not (is_explained() or is_checked) and (other := next(others, None)):
+        # Where rounding matters at all, one distance is a poor guess at the next runtime's.
+        if _widened(tolerance, errors) != tolerance and (other := next(others, None)):
             alternatives.append(other)
             tolerance = _widened(tolerance, self._errors(other, answers))
-        if not (is_explained() or is_checked):
+        if not is_checked and any(errors[name] > tolerance[name] for name in errors):
             self._layers.run(fed)
         return Expected(answers, _widened(tolerance, errors), alternatives, bool(self._proven))
 
