@@ -213,6 +213,32 @@ def test_tensor_lists(tf, traced):
         result.assert_gives(lists(x), x)
 
 
+def test_list_operators_that_no_tensor_array_uses(tf, traced):
+    def lists(x):
+        raw, floats = tf.raw_ops, {"element_dtype": tf.float32, "element_shape": -1}
+        items = raw.EmptyTensorList(max_num_elements=-1, **floats)
+        for row in (x[0], x[1], x[0] * 2):
+            items = raw.TensorListPushBack(input_handle=items, tensor=row)
+        rest, last = raw.TensorListPopBack(input_handle=items, **floats)
+        longer = raw.TensorListResize(input_handle=rest, size=4)
+        spread = raw.TensorListScatterV2(tensor=x, indices=[3, 1], element_shape=-1, num_elements=5)
+        return [last, *(raw.TensorListStack(input_handle=h, **floats) for h in (longer, spread))]
+
+    traced(lists, [2, None]).assert_gives(lists(normal(2, 3)), normal(2, 3))
+
+
+def test_items_of_any_length_cannot_be_joined(tf, traced):
+    def prefixes(x):
+        def step(index, items):
+            return index + 1, items.write(index, x[: index + 1])
+
+        items = tf.TensorArray(tf.float32, 3, infer_shape=False)
+        return tf.while_loop(lambda index, _: index < 3, step, (0, items))[1].concat()
+
+    with pytest.raises(UnsupportedError, match="may differ in length"):
+        traced(prefixes, [None])
+
+
 def test_a_mapped_function_writes_each_result_once(tf, traced):
     result = traced(lambda x: tf.map_fn(tf.math.cumsum, x), [None, None])
     assert (result.operators["Loop"], result.operators["ScatterND"]) == (1, 0)

@@ -1,5 +1,8 @@
 """SavedModels, frozen graphs and live functions: their ports, variables and control flow."""
 
+import shutil
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 
@@ -9,18 +12,22 @@ from tests.support import normal, run
 WEIGHTS = normal(3, 2)
 
 
+@contextmanager
+def old_graph(tf):
+    """Build loops and branches from Switch and Merge nodes, as TensorFlow 1 did."""
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            yield graph
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+
+
 @pytest.fixture
 def frozen(tf, tmp_path):
-    """Write the graph that a function builds in TensorFlow 1's way."""
-
     def write(build, name="graph.pb"):
-        v1 = tf.compat.v1
-        v1.disable_control_flow_v2()
-        try:
-            with tf.Graph().as_default() as graph:
-                build(v1)
-        finally:
-            v1.enable_control_flow_v2()
+        with old_graph(tf) as graph:
+            build(tf.compat.v1)
         tf.io.write_graph(graph, str(tmp_path), name, as_text=name.endswith("txt"))
         return tmp_path / name
 
@@ -80,14 +87,19 @@ def test_a_saved_model_without_its_weights(imported, saved, tmp_path):
     (tmp_path / "saved_model.pb").write_bytes((saved / "saved_model.pb").read_bytes())
     with pytest.raises(InputError, match="weights are missing"):
         imported(tmp_path, signature="project")
+    shutil.copytree(saved / "variables", tmp_path / "variables")
+    next(tmp_path.glob("variables/*.data-*")).write_bytes(b"version https://git-lfs")
+    with pytest.raises(InputError, match="damaged or cut short: the weights of"):
+        imported(tmp_path, signature="project")
 
 
 @pytest.mark.parametrize("use_resource", [False, True])
 def test_a_tensorflow_1_saved_model(tf, imported, tmp_path, use_resource):
     v1 = tf.compat.v1
-    with tf.Graph().as_default(), v1.Session() as session:
+    with old_graph(tf), v1.Session() as session:
         x = v1.placeholder("float32", [None, 3])
-        y = x @ v1.get_variable("w", initializer=WEIGHTS, use_resource=use_resource)
+        weights = v1.get_variable("w", initializer=WEIGHTS, use_resource=use_resource)
+        y = v1.cond(v1.size(x) > 0, lambda: x @ weights, lambda: x[:, :2])
         session.run(v1.global_variables_initializer())
         v1.saved_model.simple_save(session, str(tmp_path / "saved"), {"x": x}, {"y": y})
     imported(tmp_path / "saved").assert_gives(normal(4, 3) @ WEIGHTS, normal(4, 3))
@@ -203,6 +215,15 @@ def test_a_random_output_is_not_compared(tf, traced):
 def test_infinity_is_not_made_finite(tf, traced):
     result = traced(lambda x: tf.where(x > 0, x, -np.inf), [2])
     assert result.run(np.float32([1, -1]))[0].tolist() == [1, -np.inf]
+
+
+def test_a_lookup_table_is_refused(tf, imported, tmp_path):
+    module = tf.Module()
+    module.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
+    look_up = tf.function(lambda x: module.table[x], [tf.TensorSpec([2], "int32")])
+    tf.saved_model.save(module, str(tmp_path), look_up)
+    with pytest.raises(UnsupportedError, match="lacks: HashTableV2, LookupTableFindV2"):
+        imported(tmp_path)
 
 
 def test_a_function_needs_a_signature(tf, imported):

@@ -97,14 +97,17 @@ def test_a_cell_that_onnx_lacks_stays_a_loop(keras, imported):
     result.assert_gives(model(x), x)
 
 
-@pytest.mark.parametrize("name", ["model.keras", "model.h5", "saved"])
+@pytest.mark.parametrize("name", ["model.keras", "model.h5", "saved", "exported"])
 def test_layers_are_found_in_every_file_format(tf, keras, imported, tmp_path, name):
     gru = keras.layers.GRU(UNITS, return_sequences=True)
     model = build(keras, keras.layers.Bidirectional(gru), (5, FEATURES))
-    if name != "saved":
-        model.save(tmp_path / name)
+    path = str(tmp_path / name)
+    if name == "exported":
+        model.export(path)
+    elif name == "saved":
+        tf.saved_model.save(model, path)
     else:
-        model.export(str(tmp_path / name))
+        model.save(path)
     result, x = imported(tmp_path / name), normal(2, 5, FEATURES)
     assert_one_node(result, "GRU")
     result.assert_gives(model(x), x)

@@ -101,6 +101,11 @@ def _convert(tensorflow: TensorFlow, origin: Origin, path: Path, options: Option
     converted = tensorflow.ask("convert", "converting the model", path=str(path), shapes=shapes)
     if "refusal" in converted:
         raise UnsupportedError(f"cannot convert {origin.title}: {converted['refusal']}")
+    if "damage" in converted:
+        raise InputError(
+            f"{origin.title} is damaged or cut short: {converted['damage']}. Copy the whole folder"
+            " again"
+        )
     if unranked := converted.get("unranked"):
         raise UsageError(
             f"the source gives no shape for {listing(unranked)}; give one, as in"

@@ -21,8 +21,12 @@ _CODE_CLASSES = {
 }
 _OWN_MODULES = re.compile(
     r"(tf_)?keras(\.src)?(\.(layers|models|engine|ops|activations|initializers|regularizers"
-    r"|constraints|dtype_policies|mixed_precision|quantizers|applications|legacy\.layers"
+    r"|constraints|dtype_policies|mixed_precision|quantizers|optimizers|legacy\.layers"
     r"|losses|metrics)(\.\w+)*)?"
+)
+# The rest of keras.applications downloads weights.
+_APPLICATION_LAYERS = re.compile(
+    r"(tf_)?keras(\.src)?\.applications\.\w+\.(LayerScale|StochasticDepth|CustomScaleLayer)"
 )
 # What Keras 2 records when a TensorFlow function is called on a symbolic tensor.
 _TENSOR_FUNCTIONS = re.compile(
@@ -73,8 +77,9 @@ def inspect_config(config: Mapping[str, Any]) -> Contents:
         # Under "builtins" Keras only looks up a name in its own tables.
         is_name = module == "builtins" and kind == "function"
         if module and not is_name and not _OWN_MODULES.fullmatch(str(module)):
-            own = entry.get("config") if kind == "function" else kind
-            found.own_classes.append(f"{module}.{own}")
+            path = f"{module}.{entry.get('config') if kind == 'function' else kind}"
+            if not _APPLICATION_LAYERS.fullmatch(path):
+                found.own_classes.append(path)
     found.own_classes = list(dict.fromkeys(found.own_classes))
     return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import shutil
 import sys
 import zipfile
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfit.errors import InputError, UsageError
+from onnxfit.files.formats import detect_format
 from onnxfit.files.protobuf import MalformedError, fields
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tensorflow.keras_config import inspect_config
@@ -27,6 +29,7 @@ _CUSTOM_LAYERS = (
     ". If it has layers of its own, load it in Python with them; then pass it to onnxfit.convert,"
     " or write a SavedModel with model.export"
 )
+_WEIGHTS = "model.weights.h5"
 _MODEL_SUFFIXES = (".onnx", ".tflite", ".keras", ".h5", ".pb")
 _MOST_CONFIG_BYTES = 256 << 20
 
@@ -82,7 +85,7 @@ def _folder(path: Path, workspace: Workspace) -> Origin:
     for name in ("saved_model.pb", "saved_model.pbtxt"):
         if (path / name).is_file():
             return _protobuf(path / name)
-    if (path / "config.json").is_file() and (path / "model.weights.h5").is_file():
+    if (path / "config.json").is_file() and (path / _WEIGHTS).is_file():
         metadata = path / "metadata.json"
         versions = _json(path, metadata.read_bytes()) if metadata.is_file() else {}
         config = _json(path, (path / "config.json").read_bytes())
@@ -133,18 +136,20 @@ def _file(path: Path, workspace: Workspace) -> Origin:
 
 
 def _protobuf(path: Path) -> Origin:
+    detect_format(path)  # In a folder, nothing has yet asked whether it is a Git LFS pointer.
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty")
     text = path.suffix.lower() == ".pbtxt"
-    content = path.read_bytes()
-    if text:
-        saved = content.lstrip().startswith((b"saved_model_schema_version", b"meta_graphs"))
-    else:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        saved = (
+            content[:64].lstrip().startswith((b"\x08\x01", b"saved_model_schema", b"meta_graphs"))
+        )
         try:
-            saved = [field.number for field in fields(content, 0, len(content))][:1] != [1]
+            for _ in () if text else fields(content, 0, len(content)):
+                pass
         except MalformedError as error:
             raise InputError(f"cannot load {path}: {error}. Download or export it again") from None
-        saved = saved or content.startswith(b"\x08")  # Its first field is a number, not a node.
-    kind = "saved" if saved else "frozen"
-    arguments = {"kind": kind, "path": str(path.absolute()), "text": text}
+    arguments = {"kind": "saved" if saved else "frozen", "path": str(path.absolute()), "text": text}
     return Origin(str(path), "savedmodel" if saved else "graphdef", arguments)
 
 
@@ -158,6 +163,8 @@ def _archive(path: Path, workspace: Workspace) -> Origin:
             if any(part.file_size > _MOST_CONFIG_BYTES for part in parts):
                 raise InputError(f"{path} has a config of over {_MOST_CONFIG_BYTES >> 20} MB")
             config, metadata = (_json(path, archive.read(part)) for part in parts)
+            if _WEIGHTS in names and _is_legacy(metadata.get("keras_version")):
+                _read_hdf5(Path(archive.extract(_WEIGHTS, workspace.scratch)))  # As Keras 3 does.
     except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError):
         raise InputError(f"{path} is a Keras file that is damaged or cut short") from None
     if not workspace.options.trust_code:
@@ -166,7 +173,8 @@ def _archive(path: Path, workspace: Workspace) -> Origin:
     return _keras(path, ".keras", config, metadata.get("keras_version"), workspace)
 
 
-def _hdf5(path: Path, workspace: Workspace) -> Origin:
+def _read_hdf5(path: Path) -> tuple[dict[str, Any], set[str]]:
+    """Return a file's attributes and groups. Its weights may not be parts of other files."""
     require_package("h5py", f"reading {path}")
     import h5py
 
@@ -186,6 +194,11 @@ def _hdf5(path: Path, workspace: Workspace) -> Origin:
         raise InputError(f"{path} is an HDF5 file that is damaged or cut short: {error}") from None
     if linked:
         raise InputError(f"{path} takes {linked} from another file, which a Keras model never does")
+    return attributes, groups
+
+
+def _hdf5(path: Path, workspace: Workspace) -> Origin:
+    attributes, groups = _read_hdf5(path)
     if "model_config" in attributes:
         config = _json(path, attributes["model_config"])
         return _keras(path, ".h5", config, attributes.get("keras_version"), workspace)
@@ -219,11 +232,14 @@ def _keras(
                 " model.export. --trust-code imports the modules that the file names"
             )
         refuse_code(str(path), contents.code)
-    legacy = not (version.decode() if isinstance(version, bytes) else str(version)).startswith("3")
-    if legacy:
+    if legacy := _is_legacy(version):
         require_package("tf_keras", f"the Keras 2 model {path}")
     readable = path.absolute()
     if suffix and path.suffix != suffix:  # Keras goes by the name.
         readable = Path(shutil.copyfile(path, workspace.scratch / f"source{suffix}"))
     arguments = {"kind": "keras", "path": str(readable), "legacy": legacy, "trust_code": trust_code}
     return Origin(str(path), "keras", arguments, contents.operators, _CUSTOM_LAYERS)
+
+
+def _is_legacy(version: object) -> bool:
+    return not (version.decode() if isinstance(version, bytes) else str(version)).startswith("3")

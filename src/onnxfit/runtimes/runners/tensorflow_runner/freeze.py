@@ -203,7 +203,8 @@ class Freezer:
         if handle not in known:
             known[handle] = scope.add_constant(f"{variable}/value", self._read(variable))
             # In TensorFlow 1 this edge puts the constant inside the loop or branch.
-            scope.producer(known[handle]).input.append(f"^{node_name(handle)}")
+            pivot = scope.add("Identity", f"{variable}/pivot", [handle], T=tf.resource)
+            scope.producer(known[handle]).input.append(f"^{node_name(pivot)}")
         given = [known[handle], *operands(node)[1:]]
         dtype = scope.producer(given[0]).attr["dtype"]
         if node.op == "ReadVariableOp":

@@ -15,6 +15,7 @@ from .scopes import SHAPES, Scope, definition, results
 # The converter takes these for TFLite's builtins, which always pad their results and suppress
 # otherwise. Under a name that it does not know, they pass through it.
 _MISTAKEN = tuple(f"NonMaxSuppressionV{version}" for version in (3, 4, 5))
+_MOST_BYTES = 2**31 - 2**24  # Of one protobuf message, less room for what is not a node.
 
 
 @cache
@@ -33,8 +34,17 @@ def _disguise(scope: Scope) -> None:
             node.op = f"Onnxfit{node.op}"
 
 
-def to_flatbuffer(scope: Scope) -> bytes:
-    """Return a model whose ports are those of the scope, in the same order."""
+def to_flatbuffer(scope: Scope, version: int) -> bytes:
+    """Return a model whose ports are those of the scope, in the same order.
+
+    ``version`` is that of the source's format, which says what old operators it may hold.
+    """
+    size = sum(node.ByteSize() for inner in scope.nested() for node in inner.nodes.values())
+    if size > _MOST_BYTES:
+        raise Unconvertible(
+            f"its weights take {size / 1e9:.1f} GB, and TensorFlow's converter reads at most 2 GB."
+            " --inputs and --outputs can take a part of it"
+        )
     for inner in scope.nested():
         _disguise(inner)
     # The converter names ports after nodes, so each output needs a node of its own.
@@ -50,7 +60,7 @@ def to_flatbuffer(scope: Scope) -> bytes:
     try:
         return bytes(
             convert.convert_graphdef(
-                scope.to_graph(),
+                scope.to_graph(version),
                 inputs,
                 [SimpleNamespace(name=name) for name in scope.outputs],
                 target_ops={tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS},

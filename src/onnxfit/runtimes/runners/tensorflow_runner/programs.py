@@ -30,9 +30,15 @@ from .tracing import SIGNATURE
 
 Ports = dict[str, str]
 """Tensors by port name."""
+_Key = tuple[bytes, bytes, int]
+"""Where a variable is in a checkpoint: its name, its slice and its type."""
 
 # What a frozen graph may end in without that being a result.
 _NOT_RESULTS = ("Placeholder", "PlaceholderWithDefault", "Switch", "Merge", "Exit", "Shape")
+
+
+class DamagedWeights(Exception):
+    """A checkpoint is cut short, or is not the one that goes with its graph."""
 
 
 @dataclass
@@ -74,16 +80,19 @@ class SavedProgram(Program):
     def read(self, variable: str) -> Any:
         if variable not in self.values and variable in self._keys:
             key, part, dtype = self._keys[variable]
-            (value,) = tf.raw_ops.RestoreV2(
-                prefix=str(self._checkpoint),
-                tensor_names=[key],
-                shape_and_slices=[part],
-                dtypes=[dtype],
-            )
+            try:
+                (value,) = tf.raw_ops.RestoreV2(
+                    prefix=str(self._checkpoint),
+                    tensor_names=[key],
+                    shape_and_slices=[part],
+                    dtypes=[dtype],
+                )
+            except tf.errors.OpError:
+                raise DamagedWeights(f"the weights of {variable!r} cannot be read") from None
             self.values[variable] = value.numpy()
         return super().read(variable)
 
-    def _checkpoint_keys(self, restore: str) -> dict[str, tuple[bytes, bytes, int]]:
+    def _checkpoint_keys(self, restore: str) -> dict[str, _Key]:
         if not restore:
             return {}
         scope = Scope.from_graph(needed(self.nodes, [restore]), [], [])
@@ -101,7 +110,17 @@ class SavedProgram(Program):
                 names, parts = (tf.make_ndarray(c.attr["value"].tensor) for c in constants)
                 tables[reader.name] = list(zip(names, parts, reader.attr["dtypes"].list.type))
             keys[node_name(variable)] = tables[reader.name][output_index(value)]
-        return keys
+        return {**self._originals(keys), **keys}
+
+    def _originals(self, keys: Mapping[str, _Key]) -> dict[str, _Key]:
+        """``tf.saved_model.save`` stores a copy of each Keras 3 variable, initialised from it."""
+        found = {}
+        for node in self.nodes.values():
+            if node.op == "AssignVariableOp" and node_name(node.input[0]) in keys:
+                read = self.nodes[node_name(node.input[1])]
+                if read.op == "ReadVariableOp" and read.name.endswith("Initializer/ReadVariableOp"):
+                    found[node_name(read.input[0])] = keys[node_name(node.input[0])]
+        return found
 
 
 def _ports(tensors: Mapping[str, Any]) -> Ports:

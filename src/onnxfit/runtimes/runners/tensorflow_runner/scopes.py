@@ -135,9 +135,9 @@ class Scope:
         outputs += [f"^{name}" for name in sorted(function.control_ret.values())]
         return cls(nodes, [f"{formal.name}:0" for formal in signature.input_arg], outputs)
 
-    def to_graph(self) -> Any:
+    def to_graph(self, version: int) -> Any:
         graph = tf.compat.v1.GraphDef()
-        graph.versions.producer = tf.version.GRAPH_DEF_VERSION
+        graph.versions.producer = version
         self._write_bodies(graph.library)
         graph.node.extend(self.nodes.values())
         return graph

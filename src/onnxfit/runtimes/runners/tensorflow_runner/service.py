@@ -75,6 +75,8 @@ class Service:
             return self._convert(Path(path), shapes)
         except Unconvertible as error:
             return {"refusal": str(error)}
+        except programs.DamagedWeights as error:
+            return {"damage": str(error)}
 
     def _convert(self, path: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
         scope = self._part.scope(shapes)
@@ -91,7 +93,7 @@ class Service:
         }
         narrow = widen(scope)
         fuse_recurrent_loops(scope)
-        path.write_bytes(to_flatbuffer(scope))
+        path.write_bytes(to_flatbuffer(scope, self._program.graph.versions.producer))
         return {
             "state": list(freezer.state),
             "scalars": [names[tensor] for tensor in unranked],
@@ -100,5 +102,7 @@ class Service:
         }
 
     def run(self, steps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        if not hasattr(self, "_part"):  # This process has taken the place of one that died.
+            raise RuntimeError("it crashed on an earlier sample")
         self._reference = self._reference or Reference(self._part)
         return self._reference.run(steps)

@@ -56,7 +56,7 @@ def _keras_inputs(model: Any) -> tuple[Any, list[str]]:
     ports = getattr(model, "inputs", None)
     if ports:
         structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", ports))
-        if isinstance(structure, (list, tuple)) and len(structure) == 1:
+        if structure is ports and len(ports) == 1:  # A Sequential takes no list.
             structure = structure[0]
         layers = [port._keras_history[0].name for port in tf.nest.flatten(structure)]
         return structure, _names(structure, layers, "input")
