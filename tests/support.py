@@ -63,3 +63,32 @@ def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
+
+
+def save(folder, text, weights=None, name="model.onnx", **keywords):
+    """Write ``proto(text, weights)`` into a folder, and return its path."""
+    onnx.save(proto(text, weights, **keywords), folder / name)
+    return folder / name
+
+
+def dense_model(folder, width=64, name="model.onnx"):
+    """Write a two-layer network with a dynamic batch."""
+    text = f"""(float[N,{width}] x) => (float[N,{width}] y) {{
+        [first] h = MatMul(x, w)
+        [active] a = Tanh(h)
+        [second] y = MatMul(a, w2)
+    }}"""
+    weights = {k: normal(width, width, std=width**-0.5, seed=n) for n, k in enumerate(("w", "w2"))}
+    return save(folder, text, weights, name)
+
+
+def run_in_numpy(model, feed):
+    """Run with ONNX's reference evaluator, whose 16-bit arithmetic is real."""
+    from onnx.reference import ReferenceEvaluator
+
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(as_proto(model)).run(None, feed)
+
+
+def node_types(result):
+    return {node.name: node.dtype for node in result.nodes}

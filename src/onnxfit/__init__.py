@@ -3,6 +3,7 @@
 from onnxfit.api import check, convert
 from onnxfit.errors import (
     InputError,
+    InternalError,
     LimitError,
     MissingRuntimeError,
     OnnxfitError,
@@ -18,6 +19,7 @@ from onnxfit.version import __version__
 __all__ = [
     "InputError",
     "Inputs",
+    "InternalError",
     "LimitError",
     "MissingRuntimeError",
     "NodeRecord",

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from onnxfit.errors import OutputError, UsageError, VerificationError
+from onnxfit.errors import LimitError, OnnxfitError, OutputError, UsageError, VerificationError
 from onnxfit.options import Keywords, Options, PathLike
 from onnxfit.report.result import Result
 from onnxfit.runtimes.ort import OnnxRuntime
@@ -72,6 +72,14 @@ def _do(
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         raise OutputError(f"{error.strerror or error}{place}; nothing was written") from None
+    except OnnxfitError:
+        raise
+    except MemoryError:
+        raise LimitError("onnxfit ran out of memory; nothing was written") from None
+    except Exception as error:
+        from onnxfit.files.soundness import explain_failure
+
+        raise explain_failure(models[0], error) from error
     if page is not None:
         from onnxfit.report.page import write_page
 

@@ -25,11 +25,14 @@ from onnxfit.report import words
 from onnxfit.report.records import output_records
 from onnxfit.report.result import Problem
 from onnxfit.runtimes.devices import Device
+from onnxfit.verify.bench import Subject
 from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.judge import Verdict
 from onnxfit.verify.trace import Tracer
 from onnxfit.version import __version__
 
+_PLAINLY_WRONG = 0.25
+"""No tolerance is suggested for an error this large."""
 _WIDER_RANGE = "--precision bf16 has float32's range"
 
 
@@ -61,14 +64,8 @@ class Delivery:
                 f" The first value that diverges is {value.name!r}, which overflows."
             )
             return plan, found, [Problem(name_of(value), cause, _WIDER_RANGE)]
-        if (
-            planner is not None
-            and found.worst.excess > MARGIN
-            and not planner.profile.rounds_float32
-        ):
-            better = self._search(self.examiner, planner, plan, found)
-            if better is not None and better is not plan:
-                plan, found = better, self._write_and_examine(better) or found
+        if planner is not None and not planner.profile.rounds_float32:
+            plan, found = self._improve(self.examiner, planner, plan, found)
         return plan, found, [] if found.worst.excess <= 1 else [self._explain(found.worst, seen)]
 
     def trace(self, found: Examination | None, seen: Observations) -> Mapping[str, float]:
@@ -98,24 +95,28 @@ class Delivery:
         infer_shapes(written)
         return self.examiner.examine(Stored(written, onnx_files, self.path))
 
-    def _search(
+    def _improve(
         self, examiner: Examiner, planner: Planner, plan: Plan, found: Examination
-    ) -> Plan | None:
-        # Each round runs only the ways that were near the limit; the written file meets them all.
-        near = [verdict for verdict in found.verdicts if verdict.excess > MARGIN]
-        ways = [verdict.subject for verdict in sorted(near, key=lambda verdict: -verdict.excess)]
+    ) -> tuple[Plan, Examination]:
+        """Search in the ways that were near the limit. The written file has to meet them all."""
+        ways: dict[str, Subject] = {}
 
         def evaluate(candidate: Plan) -> Verdict:
-            model = apply_plan(self.baseline, candidate, self.ports)
-            verdicts = []
-            for way in ways:
+            model, verdicts = apply_plan(self.baseline, candidate, self.ports), []
+            for way in ways.values():
                 verdicts.append(examiner.judge(way.running(model)))
                 if verdicts[-1].excess > 1:
                     break
             return max(verdicts, key=lambda verdict: verdict.excess)
 
-        search = Search(planner, examiner.bench, evaluate, self.options.progress)
-        return search.improve(plan, found.worst)
+        search, limit = Search(planner, examiner.bench, evaluate, self.options.progress), MARGIN
+        while found.worst.excess > limit and found.worst.subject.title not in ways:
+            worst_first = sorted(found.verdicts, key=lambda verdict: -verdict.excess)
+            ways |= {v.subject.title: v.subject for v in worst_first if v.excess > MARGIN}
+            better, limit = search.improve(plan, found.worst), 1.0
+            if better is not None and better is not plan:
+                plan, found = better, self._write_and_examine(better) or found
+        return plan, found
 
     def _tracer(self, verdict: Verdict, seen: Observations) -> Tracer:
         sample = verdict.worst[1].worst_sample
@@ -131,7 +132,7 @@ class Delivery:
         if divergence is not None:
             cause += f" The first value that diverges is {divergence}."
         cures = []
-        if math.isfinite(finding.excess):
+        if finding.measure.error < _PLAINLY_WRONG and math.isfinite(finding.excess):
             cures.append(
                 f"--tolerance {2 * finding.excess * finding.tolerance:.1g} accepts this error"
             )

@@ -48,9 +48,11 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
     model = own.model
     fix_shapes(model, options.shape)
     problems = [*_faults(own, profile, workspace), *_half_ports(model, options)]
-    problems += [
-        Problem(misfit.node, misfit.cause, misfit.fix) for misfit in misfits(model, profile)
-    ]
+    for misfit in misfits(model, profile):
+        if misfit.harmless:
+            notes.append(f"{misfit.cause}.")
+        else:
+            problems.append(Problem(misfit.node, misfit.cause, misfit.fix))
     result = Result(
         ok=True,
         evidence="none",
@@ -85,7 +87,12 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
                 result = _run(result, own, given, examiner, workspace)
         notes += source.notes
     problems += result.problems
-    return replace(result, ok=not problems, problems=problems, notes=[*notes, *result.notes])
+    return replace(
+        result,
+        ok=not problems,
+        problems=problems,
+        notes=list(dict.fromkeys([*notes, *result.notes])),
+    )
 
 
 def _faults(own: Source, profile: Profile, workspace: Workspace) -> Iterator[Problem]:

@@ -39,6 +39,10 @@ class LimitError(OnnxfitError):
     """A foreign runtime ran out of time or memory."""
 
 
+class InternalError(OnnxfitError):
+    """A fault in onnxfit itself."""
+
+
 class VerificationError(OnnxfitError):
     """The result is out of tolerance, or there is too little evidence that it is not."""
 

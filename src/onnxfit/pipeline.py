@@ -70,7 +70,7 @@ def convert(given: object, output: PathLike | None, workspace: Workspace) -> Res
         examiner = Examiner(bench, profile, device, workspace.scratch) if bench else None
         delivery = Delivery(model, ports, folder / destination.name, options, device, examiner)
         plan, found, problems = delivery.deliver(plan, planner, seen)
-        problems = problems or _too_little_evidence(found, options)
+        problems = problems or _too_little_evidence(found, options, notes)
 
         files = [] if problems else delivery.files
         result = Result(
@@ -124,14 +124,17 @@ def _planner(
     )
 
 
-def _too_little_evidence(found: Examination | None, options: Options) -> list[Problem]:
+def _too_little_evidence(
+    found: Examination | None, options: Options, notes: list[str]
+) -> list[Problem]:
     required = options.require or "partial"
     if found is None or EVIDENCE_ORDER.index(found.evidence) >= EVIDENCE_ORDER.index(required):
         return []
-    cause = f"the evidence is '{found.evidence}', and --require asks for '{required}'"
+    cause = f"the evidence is '{found.evidence}', and --require asks for '{required}'."
     if found.evidence == "partial":
-        return [Problem("", f"{cause}. {' '.join(found.notes)}", "give samples with --data")]
-    return [Problem("", cause, "name a --target whose runtime is installed, or lower --require")]
+        return [Problem("", " ".join([cause, *found.notes]), "give samples with --data")]
+    fix = "name a --target whose runtime is installed, or lower --require"
+    return [Problem("", " ".join([cause, *notes]), fix)]
 
 
 def _with_evidence(

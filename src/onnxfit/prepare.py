@@ -21,7 +21,7 @@ from onnxfit.legalize.ports import (
 from onnxfit.options import Options
 from onnxfit.precision.slots import Slots, narrow_slots
 from onnxfit.simplify import simplify
-from onnxfit.targets import Profile
+from onnxfit.targets import Profile, load_profile
 
 _BFLOAT16_OPSETS = (13, 14, 16, 22)
 """Where operators gained bfloat16: most at 13, and the convolutions and recurrent ones at 22."""
@@ -37,7 +37,9 @@ def choose_type(model: ir.Model, options: Options, profile: Profile) -> ir.DataT
         return PRECISIONS[options.precision]
     present = narrow_compute_type(model)
     # A 16-bit model that the target lacks kernels for is planned again, around those.
-    return present if present and misfits(model, profile) else None
+    profiles = [profile, load_profile("cpu")] if present == ir.DataType.FLOAT16 else [profile]
+    lacking = (misfit for each in profiles for misfit in misfits(model, each))
+    return present if present and any(not misfit.harmless for misfit in lacking) else None
 
 
 def prepare(
@@ -84,11 +86,13 @@ def _raise_opset_for_bfloat16(model: ir.Model, profile: Profile) -> list[str]:
     present = model.opset_imports.setdefault("", _BFLOAT16_OPSETS[0])
     kinds = list({node.op_type: node for node in all_nodes(model.graph)}.values())
 
-    def gain(opset: int) -> int:
+    def gain(opset: int) -> tuple[int, int]:
         model.opset_imports[""] = opset
         found = [narrow_slots(model, node, ir.DataType.BFLOAT16, profile) for node in kinds]
         model.opset_imports[""] = present
-        return sum(isinstance(slots, Slots) for slots in found)
+        # A target may lack an operator's newer version, which is worse than leaving it float32.
+        accepted = sum(profile.accepts("", n.op_type, opset, {}) for n in kinds if not n.domain)
+        return accepted, sum(isinstance(slots, Slots) for slots in found)
 
     opsets = sorted(
         {max(present, opset) for opset in _BFLOAT16_OPSETS if opset <= profile.max_opset}

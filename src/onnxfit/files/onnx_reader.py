@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ from onnxfit.graph.tensors import INLINE_BYTES, MappedTensor, SparseTensor
 
 _OWN_FILE = "\0"
 _FLOAT_DATA, _RAW_DATA = 4, 9  # Packed floats are laid out as raw ones are.
+
+# Without a handler its warnings, with names from the model in them, would reach the terminal.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)

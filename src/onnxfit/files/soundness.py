@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
+import traceback
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from onnxfit.errors import InputError
+from onnxfit.errors import InputError, InternalError, OnnxfitError
+from onnxfit.files.formats import detect_format
 from onnxfit.files.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_BYTES, MOST_TENSOR_BYTES
 from onnxfit.graph.tensors import SparseTensor
 
@@ -85,6 +89,33 @@ def checked(tensor: SparseTensor) -> SparseTensor:
     if indices.shape not in bounds or ((indices < 0) | (indices >= bounds[indices.shape])).any():
         raise InputError(f"the indices of sparse {tensor.name!r} do not fit its shape")
     return tensor
+
+
+def explain_failure(source: object, error: Exception) -> OnnxfitError:
+    """Blame an unforeseen failure on the model if it is invalid ONNX, and on onnxfit if not.
+
+    The passes take a valid model for granted, since the full checker has to load every weight.
+    """
+    if isinstance(error, UnicodeError) or isinstance(error.__cause__, UnicodeError):
+        return InputError("the model, or its path, holds text that is not UTF-8")
+    is_path = isinstance(source, str | os.PathLike)
+    if isinstance(source, onnx.ModelProto) or (
+        is_path and detect_format(Path(str(source))) == "onnx"
+    ):
+        try:
+            model = source if isinstance(source, onnx.ModelProto) else str(source)
+            onnx.checker.check_model(model, full_check=True)
+        except (
+            onnx.checker.ValidationError,
+            onnx.shape_inference.InferenceError,
+            ValueError,
+        ) as fault:
+            return InputError(f"the model is not valid ONNX: {' '.join(str(fault).split())[:400]}")
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return InternalError(
+        f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}:"
+        f" {str(error)[:400]}\nThis is a fault in onnxfit, and nothing was written."
+    )
 
 
 def _too_large(name: str) -> str:

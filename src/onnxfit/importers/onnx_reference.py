@@ -11,6 +11,7 @@ from onnxfit.files.skeleton import Skeleton
 from onnxfit.graph.floats import widen
 from onnxfit.graph.ir_version import lowest_ir_version
 from onnxfit.graph.names import name_of
+from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.legalize import misfits
 from onnxfit.options import listing
@@ -97,7 +98,10 @@ class OnnxReference:
                 )
 
     def _load_runnable_part(self, model: ir.Model, refusal: RunnerError) -> None:
-        self.unrunnable = frozenset(misfit.node for misfit in misfits(model, load_profile("cpu")))
+        unknown = [name_of(n) for n in all_nodes(model.graph) if schema_of(model, n) is None]
+        self.unrunnable = frozenset(
+            [*unknown, *(m.node for m in misfits(model, load_profile("cpu")))]
+        )
         lacking = {node.op_type for node in all_nodes(model.graph) if node.name in self.unrunnable}
         cut_before(model, self.unrunnable)
         self._sessions = []

@@ -18,7 +18,13 @@ from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.legalize.fitting import Fitter
 from onnxfit.legalize.misfit import Misfit, refusal, spell_types
 from onnxfit.legalize.opsets import move_to_opset
-from onnxfit.legalize.quirks import BOOL_OUTPUTS, NEGATIVE_INDICES, Quirk
+from onnxfit.legalize.quirks import (
+    BOOL_OUTPUTS,
+    CONV_CHANNELS,
+    NEGATIVE_INDICES,
+    SPELLED_BATCH,
+    Quirk,
+)
 from onnxfit.targets import Profile, load_profile
 from onnxfit.targets.profile import open_slots
 
@@ -53,7 +59,8 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
             changes.append(f"{title}, {count} node{'s' if count > 1 else ''}: {how}.")
     if on_cpu := [title for title, how in done if how == _ON_CPU]:
         changes.append(f"{profile.name} leaves to the CPU: {'; '.join(on_cpu)}.")
-    changes += _cure(model, profile, BOOL_OUTPUTS)
+    for quirk in (BOOL_OUTPUTS, CONV_CHANNELS, SPELLED_BATCH):
+        changes += _cure(model, profile, quirk)
     if changes:
         remove_unused(model)
     return changes
@@ -88,7 +95,7 @@ def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
         else:
             fix = _hopeless(model, node, profile).fix
         found.append(Misfit(name_of(node), cause, fix, how == _ON_CPU and not is_float_matter))
-    for quirk in (NEGATIVE_INDICES, BOOL_OUTPUTS):
+    for quirk in (NEGATIVE_INDICES, BOOL_OUTPUTS, CONV_CHANNELS, SPELLED_BATCH):
         cause, fix = f"{profile.name} {quirk.cause}", f"{convert} {quirk.fix}"
         found += [Misfit(name_of(each), cause, fix) for each in quirk.find(model, profile)]
     return found

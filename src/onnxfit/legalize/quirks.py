@@ -85,6 +85,58 @@ def _extents(node: ir.Node) -> int | list[int] | None:
     return None if depth is None else list(sizes[attribute(node, "batch_dims", 0) :][:depth])
 
 
+def _convs_in_threes(model: ir.Model, profile: Profile) -> list[ir.Node]:
+    """WebGPU reads channels in threes when it can, which is right only if there are just three."""
+
+    def is_hit(node: ir.Node) -> bool:
+        filters, channels, *_ = static_shape(node.inputs[1]) or (1, 1)
+        in_threes = channels > 3 and channels % 3 == 0 and channels % 4 != 0
+        return in_threes and filters % 4 == 0 and attribute(node, "group", 1) == 1
+
+    nodes = all_nodes(model.graph) if profile.pads_conv_channels else []
+    return [node for node in nodes if node.op_type == "Conv" and is_hit(node)]
+
+
+def _pad_channels(model: ir.Model, node: ir.Node) -> None:
+    b, sizes = Builder(model, before=node), static_shape(node.inputs[1]) or ()
+    pads = [0] * (2 * len(sizes))
+    pads[len(sizes) + 1] = -sizes[1] % 4
+    for index in (0, 1):  # The simplifier folds the Pad of a constant weight.
+        node.replace_input_with(index, b.Pad(node.inputs[index], pads=pads))
+
+
+def _reshapes_of_a_batch(model: ir.Model, profile: Profile) -> list[ir.Node]:
+    def is_hit(node: ir.Node) -> bool:
+        sizes, target = static_shape(node.inputs[0]), constant(node.inputs[1])
+        if not sizes or target is None or not target.size or attribute(node, "allowzero"):
+            return False
+        return bool(target[0] == sizes[0] > 1)
+
+    has_batch = any(
+        len(s := dims(port) or ()) in (4, 5) and s[0] != 1 for port in model.graph.inputs
+    )
+    nodes = all_nodes(model.graph) if profile.splits_batch and has_batch else []
+    return [node for node in nodes if node.op_type == "Reshape" and is_hit(node)]
+
+
+def _copy_batch(model: ir.Model, node: ir.Node) -> None:
+    target = constant(node.inputs[1])
+    assert target is not None
+    node.replace_input_with(1, Builder(model, before=node).const([0, *target[1:].tolist()]))
+
+
+CONV_CHANNELS = Quirk(
+    _convs_in_threes,
+    _pad_channels,
+    "miscomputes a Conv whose channels are a multiple of 3 and not of 4",
+    "pads them with zeros",
+)
+SPELLED_BATCH = Quirk(
+    _reshapes_of_a_batch,
+    _copy_batch,
+    "splits the batch, which breaks a Reshape to a constant batch",
+    "takes that size from the input",
+)
 NEGATIVE_INDICES = Quirk(
     _maybe_negative_indices,
     _count_from_front,

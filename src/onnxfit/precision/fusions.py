@@ -19,7 +19,7 @@ class Fusions:
     groups: Sequence[Sequence[ir.Node]] = ()
     """The nodes of each norm with its residual Add, of each activation, and of each Softmax."""
     masks: set[ir.Value] = field(default_factory=set)
-    """A padding mask's huge constant and all that holds it, which fused attention never computes."""
+    """A padding mask's huge constant and what holds it, which fused attention never computes."""
 
 
 def find_fusions(nodes: Sequence[ir.Node]) -> Fusions:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -49,10 +49,11 @@ class Search:
     evaluate: Callable[[Plan], Verdict]
     progress: Callable[[str], None]
     _tracer: Tracer | None = None
+    _settled: list[ir.Value] = field(default_factory=list)
 
     def improve(self, plan: Plan, verdict: Verdict) -> Plan | None:
         """Start from a plan and its verdict. Return None if no narrowing meets the tolerance."""
-        attempts = [last := _Attempt([], plan, verdict)]
+        attempts = [last := _Attempt(self._settled, plan, verdict)]
         cleared = set[ir.Value]()
         for number, least_share in enumerate(_LEAST_SHARES, 1):
             self.progress(f"searching, round {number}: {last.verdict.excess:.2g} of the tolerance")
@@ -68,7 +69,10 @@ class Search:
                 cleared.update(suspects)
             else:
                 last = attempt
-        return _best(attempts)
+        if (best := _best(attempts)) is None:
+            return None
+        self._settled = best.exact
+        return best.plan
 
     def _try(self, exact: list[ir.Value]) -> _Attempt | None:
         holders = (node for value in exact for node in _holders(value))
@@ -112,13 +116,12 @@ class Search:
         return _culprits(self.planner, last.plan, blame, needed, least_share)
 
 
-def _best(attempts: Sequence[_Attempt]) -> Plan | None:
+def _best(attempts: Sequence[_Attempt]) -> _Attempt | None:
     passing = [attempt for attempt in attempts if attempt.verdict.excess <= 1]
     worthwhile = [attempt for attempt in passing if attempt.share >= _WORTHWHILE_SHARE] or passing
     if safe := [attempt for attempt in worthwhile if attempt.verdict.excess <= MARGIN]:
-        return min(safe, key=lambda attempt: len(attempt.exact)).plan
-    best = min(worthwhile, key=lambda attempt: attempt.verdict.excess, default=None)
-    return best and best.plan
+        return min(safe, key=lambda attempt: len(attempt.exact))
+    return min(worthwhile, key=lambda attempt: attempt.verdict.excess, default=None)
 
 
 def _culprits(

@@ -41,6 +41,8 @@ _SETTINGS: dict[str, type] = {
     "expands_functions": bool,
     "compares_bool_outputs": bool,
     "negative_indices": bool,
+    "pads_conv_channels": bool,
+    "splits_batch": bool,
     "accepts_unlisted": bool,
 }
 _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}

@@ -66,6 +66,10 @@ class Profile:
     """A boolean graph output must come from a float comparison or a Cast."""
     negative_indices: bool = True
     """Gather and its kin count a negative index from the end, as ONNX says."""
+    pads_conv_channels: bool = False
+    """A Conv may be wrong if its input channels are a multiple of 3 and not of 4."""
+    splits_batch: bool = False
+    """The compiler cuts a batch into single members, so a Reshape must not spell its size out."""
     accepts_unlisted: bool = False
     """An operator that is not in ``operators`` is accepted, in all the types of its schema."""
     operators: Operators = field(default_factory=dict, repr=False, hash=False)

@@ -94,7 +94,8 @@ class Examiner:
             plain = self.bench.on_cpu(model, "the result")
             optimise = sum(file.stat().st_size for file in stored.onnx_files) <= _LARGEST_OPTIMISED
             load = partial(self.bench.runtime.load, optimise=optimise, title="the result")
-            yield Subject("ONNX Runtime", model, plain.load, partial(load, stored.onnx_files[0]))
+            load_copy = load if optimise else plain.load
+            yield Subject("ONNX Runtime", model, load_copy, partial(load, stored.onnx_files[0]))
 
     def _rounds(self, model: ir.Model) -> bool:
         return self.profile.rounds_float32 or narrow_compute_type(model) is not None

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+import onnxfit
+from tests.support import dense_model, node_types, normal, proto, relative_error, run, run_in_numpy
+
+
+def cancelling_model():
+    """Two nearly equal products are subtracted, amid harmless layers."""
+    text = """(float[4,64] x) => (float[4,64] y) {
+        [plus] a = MatMul(x, w)
+        [minus] b = MatMul(x, near)
+        d = Sub(a, b)
+        [harmless] h = MatMul(d, w2)
+        t = Tanh(h)
+        [last] y = MatMul(t, w3)
+    }"""
+    w = normal(64, 64, std=10)
+    weights = {f"w{n}": normal(64, 64, std=0.125, seed=n) for n in (2, 3)}
+    return proto(text, weights | {"w": w, "near": w + normal(64, 64, std=0.1, seed=1)})
+
+
+def test_the_search_widens_only_what_costs_the_error():
+    model, feed = cancelling_model(), {"x": normal(4, 64)}
+    result = onnxfit.convert(model, precision="fp16", data=feed)
+    types = node_types(result)
+    assert [types[name] for name in ("plus", "minus")] == ["float32"] * 2
+    assert [types[name] for name in ("harmless", "last")] == ["float16"] * 2
+    unseen = {"x": normal(4, 64, seed=7)}
+    assert relative_error(run_in_numpy(result.model, unseen)[0], run(model, unseen)[0]) < 5e-3
+
+
+def test_a_tolerance_that_only_float32_meets_writes_nothing(tmp_path):
+    with pytest.raises(
+        onnxfit.VerificationError, match=r"first value that diverges is 'h'"
+    ) as caught:
+        onnxfit.convert(dense_model(tmp_path), precision="fp16", tolerance=1e-6)
+    assert "--tolerance" in str(caught.value)
+    assert not caught.value.result.ok
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_a_model_that_is_all_overflow_is_refused_with_the_type_that_helps():
+    model = proto("(float[64] x) => (float[64] y) { square = Mul(x, x) y = Div(square, x) }")
+    with pytest.raises(onnxfit.VerificationError, match=r"(?s)'square'.*bf16"):
+        onnxfit.convert(model, precision="fp16", data={"x": np.full(64, 1000, np.float32)})

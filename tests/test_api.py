@@ -1,0 +1,135 @@
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import onnxfit
+from tests.precision import traps
+from tests.support import assert_valid, dense_model, normal, op_counts, proto, relative_error, run
+
+
+def port_types(model):
+    return [port.type.tensor_type.elem_type for port in (*model.graph.input, *model.graph.output)]
+
+
+def sizes(port):
+    return [dim.dim_param or dim.dim_value for dim in port.type.tensor_type.shape.dim]
+
+
+def test_a_model_in_memory_comes_back_in_memory_and_nothing_is_printed(tmp_path, capfd):
+    model = onnx.load(dense_model(tmp_path))
+    before = model.SerializeToString()
+    result = onnxfit.convert(model, precision="fp16")
+    assert (result.path, model.SerializeToString()) == (None, before)
+    assert_valid(result.model)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_misuse_raises_our_own_errors(tmp_path):
+    with pytest.raises(onnxfit.UsageError, match="unknown option: precison"):
+        onnxfit.convert(dense_model(tmp_path), precison="fp16")
+    with pytest.raises(onnxfit.UsageError, match="not int"):
+        onnxfit.convert(7)
+
+
+@pytest.mark.parametrize(
+    ("io", "types"), [("source", [1, 1]), ("narrow", [10, 10]), ({"y": "narrow"}, [1, 10])]
+)
+def test_io_chooses_the_ports_types(tmp_path, io, types):
+    assert (
+        port_types(onnxfit.convert(onnx.load(dense_model(tmp_path)), precision="fp16", io=io).model)
+        == types
+    )
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)]
+)
+def test_a_16_bit_model_is_widened_or_wrapped(tmp_path, precision, dtype):
+    source, feed = onnx.load(dense_model(tmp_path)), {"x": normal(3, 64)}
+    narrow = onnxfit.convert(source, precision=precision, io="narrow").model
+    wide = onnxfit.convert(narrow, precision="fp32").model
+    assert op_counts(wide) == op_counts(source)
+    assert {tensor.data_type for tensor in wide.graph.initializer} == {1}
+    assert relative_error(run(wide, feed)[0], run(source, feed)[0]) < float(
+        ml_dtypes.finfo(dtype).eps
+    )
+    wrapped = onnxfit.convert(narrow, io="float32").model
+    assert port_types(wrapped) == [1, 1]
+    assert wrapped.graph.initializer == narrow.graph.initializer
+    on_cpu = onnxfit.convert(narrow, io="float32", target="cpu").model
+    assert relative_error(run(on_cpu, feed)[0], run(wide, feed)[0]) < 1e-3
+
+
+@pytest.mark.parametrize("shape", [{"N": 5}, {"x": (5, 64)}])
+def test_shape_fixes_an_input_or_a_dimension(tmp_path, shape):
+    graph = onnxfit.convert(onnx.load(dense_model(tmp_path)), shape=shape).model.graph
+    assert sizes(graph.input[0]) == sizes(graph.output[0]) == [5, 64]
+
+
+def test_inputs_and_outputs_take_a_part(tmp_path):
+    model = onnx.load(dense_model(tmp_path))
+    part = onnxfit.convert(model, inputs="h", outputs="a").model
+    assert [port.name for port in (*part.graph.input, *part.graph.output)] == ["h", "a"]
+    assert op_counts(part) == {"Tanh": 1}
+
+
+def test_layout_moves_the_channels_of_image_ports_only():
+    text = """(float[1,8,9,3] image, float[1,4,2,3] other) => (float[1,6,7,5] y, float[1,4,2,3] z) {
+        first = Transpose<perm=[0,3,1,2]>(image)
+        h = Conv(first, w)
+        y = Transpose<perm=[0,2,3,1]>(h)
+        z = Relu(other)
+    }"""
+    model, x = proto(text, {"w": normal(5, 3, 3, 3)}), normal(1, 8, 9, 3)
+    result, other = onnxfit.convert(model, layout="nchw").model, normal(1, 4, 2, 3)
+    assert "Transpose" not in op_counts(result)
+    y, z = run(result, {"image": x.transpose(0, 3, 1, 2), "other": other})
+    expected = run(model, {"image": x, "other": other})
+    np.testing.assert_allclose(y.transpose(0, 2, 3, 1), expected[0], atol=1e-5)
+    np.testing.assert_array_equal(z, expected[1])
+
+
+def test_the_ir_version_is_the_lowest_that_serves(tmp_path):
+    model = onnx.load(dense_model(tmp_path))
+    model.ir_version = onnx.IR_VERSION
+    assert onnxfit.convert(model, opset=13).model.ir_version == 7
+
+
+def test_it_works_from_threads(tmp_path):
+    model = onnx.load(dense_model(tmp_path))
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: onnxfit.convert(model, precision="fp16").model, range(3)))
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_script_with_no_main_guard_gives_the_same_bytes_whatever_the_hash_seed(tmp_path):
+    source, _ = traps.save("if_captures", tmp_path)
+    script = tmp_path / "script.py"
+    script.write_text("import sys, onnxfit\nonnxfit.convert(*sys.argv[1:], precision='fp16')\n")
+    for seed in "12":
+        environment = {**os.environ, "PYTHONHASHSEED": seed}
+        subprocess.run(
+            [sys.executable, script, source, tmp_path / f"{seed}.onnx"], env=environment, check=True
+        )
+    assert (tmp_path / "1.onnx").read_bytes() == (tmp_path / "2.onnx").read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not on PATH")
+def test_a_conversion_opens_no_network_connection(tmp_path):
+    # The product has to turn telemetry off by itself, so the tests' own settings are taken away.
+    environment = {k: v for k, v in os.environ.items() if "TELEMETRY" not in k}
+    log = tmp_path / "calls.txt"
+    traced = ["strace", "-f", "-o", log, "-e", "trace=socket,connect,execve", sys.executable, "-m"]
+    source, _ = traps.save("contrib_ops", tmp_path)
+    arguments = ["onnxfit", "convert", source, "--precision", "fp16", "--target", "cpu"]
+    subprocess.run([*traced, *arguments], env=environment, check=True, capture_output=True)
+    calls = log.read_text()
+    assert calls.count("execve(") >= 2  # The trace followed the runtime's own process.
+    assert "AF_INET" not in calls

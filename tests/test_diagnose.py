@@ -1,0 +1,95 @@
+import numpy as np
+import onnx
+import pytest
+
+import onnxfit
+from onnxfit.cli import main
+from tests.precision import traps
+from tests.support import assert_valid, dense_model, normal, proto, relative_error, run
+
+F16 = np.float16
+OVERFLOW = """(float[4,8] x) => (float[4,8] y) {
+    h = Cast<to=10>(x)
+    [square] s = Mul(h, h)
+    [divide] d = Div(s, h)
+    y = Cast<to=1>(d)
+}"""
+LOUD = {"x": np.full((4, 8), 1000, np.float32)}
+
+
+def causes(result):
+    return "\n".join(f"{problem.node}: {problem.cause}" for problem in result.problems)
+
+
+def test_overflow_that_a_cpu_hides_is_found_at_its_node():
+    result = onnxfit.check(proto(OVERFLOW), data=LOUD)
+    assert "square: Mul overflows" in causes(result)
+    assert "divide: Div overflows" not in causes(result)
+    assert all(problem.fix for problem in result.problems)
+    assert onnxfit.check(proto(OVERFLOW), data={"x": normal(4, 8)}).ok
+
+
+def broken_model():
+    text = """(float16[1,1,4,4] x) => (float16[1,1,8,8] y) {
+        [up] big = Resize<mode="nearest">(square, "", scales)
+        [square] square = Mul(x, x)
+        y = Sqrt(big)
+    }"""
+    return proto(text, {"scales": F16([1, 1, 2, 2])})
+
+
+def test_every_problem_is_listed_at_once():
+    found = causes(onnxfit.check(broken_model(), data={"x": np.full((1, 1, 4, 4), 300, F16)}))
+    for words in ("up: ", "order", "x: the port is float16", "square: Mul overflows"):
+        assert words in found
+
+
+def test_convert_mends_it_and_says_what_the_reference_was():
+    feed = {"x": normal(1, 1, 4, 4)}
+    result = onnxfit.convert(broken_model(), io="float32", data=feed)
+    assert_valid(result.model)
+    assert any("mended float32 copy" in note for note in result.notes)
+    expected = np.abs(feed["x"]).repeat(2, 2).repeat(2, 3)
+    assert relative_error(run(result.model, feed)[0], expected) < 2e-3
+    assert onnxfit.check(result.model, data=feed).ok
+
+
+def test_against_finds_the_first_value_that_diverges(tmp_path):
+    source = dense_model(tmp_path)
+    wrong = onnx.load(onnxfit.convert(source, precision="fp16").path)
+    next(node for node in wrong.graph.node if node.op_type == "Tanh").op_type = "Softsign"
+    assert onnxfit.check(wrong).ok
+    assert "active: the first value that diverges is 'a'" in causes(onnxfit.check(wrong, source))
+
+
+def test_a_mean_overflows_only_where_sums_are_narrow():
+    model = proto("(float16[8192] x) => (float16[1] y) { [mean] y = ReduceMean(x) }")
+    options = {"data": {"x": np.full(8192, 100, F16)}, "io": "narrow"}
+    assert "mean: ReduceMean overflows" in causes(onnxfit.check(model, **options))
+    assert onnxfit.check(model, target="cuda", **options).ok
+
+
+def test_a_missing_kernel_is_named_and_the_status_is_1(tmp_path, capsys):
+    text = "(int32[4] a, int32[4] b) => (bool[4] y) { [compare] y = Greater(a, b) }"
+    onnx.save(proto(text, opset=13), path := tmp_path / "model.onnx")
+    assert main(["check", str(path), "--target", "myriad"]) == 1
+    assert "compare: myriad lacks Greater" in capsys.readouterr().out
+    assert main(["check", str(path)]) == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention_fully_padded",
+        "residual_overflow",
+        "non_max_suppression",
+        "random_times_zero",
+        "loop_carried",
+    ],
+)
+def test_our_own_results_pass(tmp_path, name):
+    source, feed = traps.save(name, tmp_path)
+    result = onnxfit.check(
+        onnxfit.convert(source, precision="fp16", data=feed).path, source, data=feed
+    )
+    assert (result.ok, result.evidence) == (True, "simulated")
