@@ -33,7 +33,7 @@ def absorb_pad(model: ir.Model, conv: ir.Node) -> ir.Value | None:
         between.insert(0, view)
     reader = [*between, conv][0]
     pad = made_by(reader.inputs[0], "Pad")
-    pads = _zero_pads(model, pad, zero) if pad and is_sound(pad) else None
+    pads = zero_pads(model, pad, zero) if pad and is_sound(pad) else None
     if pads and reader is view:
         pads = _after_view(view, pads)
     count = rank(conv.inputs[0]) or 0
@@ -63,7 +63,8 @@ def _quantization_before(conv: ir.Node) -> tuple[list[ir.Node], float | None]:
     return [quantize, dequantize], 0 if zero is not None and zero_point(quantize) == zero else None
 
 
-def _zero_pads(model: ir.Model, pad: ir.Node, zero: float | None) -> _Pads | None:
+def zero_pads(model: ir.Model, pad: ir.Node, zero: float | None) -> _Pads | None:
+    """Return what a Pad adds, if that is constant and equal to ``zero``."""
     pads, count = integers(model, pad, "pads"), rank(pad.inputs[0])
     filler = attribute(pad, "value", 0) if operand(pad, 2) is None else scalar(operand(pad, 2))
     if attribute(pad, "mode", "constant") != "constant" or zero is None or filler != zero:
