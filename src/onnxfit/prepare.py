@@ -18,6 +18,7 @@ from onnxfit.legalize.ports import (
     port_types,
     weights_out_of_ports,
 )
+from onnxfit.legalize.tuning import tune
 from onnxfit.options import Options
 from onnxfit.precision.slots import Slots, narrow_slots
 from onnxfit.simplify import simplify
@@ -72,6 +73,7 @@ def prepare(
     if lowered := legalize(model, profile, planned=dtype in NARROW):
         notes += lowered
         simplify(model, fuse=False)
+    notes += tune(model, profile)  # Last, since simplifying would undo some of it.
     return ports
 
 

@@ -1,0 +1,61 @@
+"""The rewrites, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import onnx_ir as ir
+
+from onnxfit.graph.edit import remove_unused
+from onnxfit.graph.shapes import inferred_ports
+from onnxfit.legalize.tuning.blocks import fill_blocks
+from onnxfit.legalize.tuning.gelu import respell_gelu
+from onnxfit.legalize.tuning.integer_convs import choose_weight_types
+from onnxfit.legalize.tuning.prelu import expand_prelu
+from onnxfit.legalize.tuning.resize import RESIZE_RULES
+from onnxfit.legalize.tuning.shortcuts import block_shortcut
+from onnxfit.legalize.tuning.spread import spread_channels
+from onnxfit.legalize.tuning.stored_weights import dequantize_once
+from onnxfit.legalize.tuning.subtraction import add_negated
+from onnxfit.legalize.tuning.thin_convs import fold_pixels
+from onnxfit.legalize.tuning.unsigned import make_unsigned
+from onnxfit.simplify.rewrite import Rule, apply_rules
+from onnxfit.simplify.sweep import sweep
+
+_Step = Callable[[ir.Model], bool]
+
+
+def _rules(**rules: Rule) -> _Step:
+    return partial(apply_rules, rules=rules, backwards=True)
+
+
+_STEPS: list[tuple[_Step, str]] = [
+    (make_unsigned, "uint8 activations"),
+    # Never to be parted from the step above, which alone would let int8 weights saturate.
+    (choose_weight_types, "integer weights in the fastest type that cannot saturate"),
+    (_rules(Sub=add_negated), "quantised Sub as Add"),
+    (_rules(DequantizeLinear=dequantize_once), "weights dequantised on loading"),
+    # These two need the convolutions' neighbours as the source has them.
+    (spread_channels, "channels reordered for the int8 kernels"),
+    (fill_blocks, "channels padded to whole blocks"),
+    (_rules(Add=block_shortcut), "padded shortcuts in the blocked layout"),
+    (_rules(Conv=fold_pixels), "several pixels at once in thin convolutions"),
+    (_rules(PRelu=expand_prelu), "PRelu through Relu"),
+    (_rules(Mul=respell_gelu), "Gelu in the spelling that is fused"),
+    (_rules(**RESIZE_RULES), "enlarging by matrix products"),
+]
+
+
+def run_passes(model: ir.Model) -> list[str]:
+    """Apply every rewrite, and name those that found work."""
+    with inferred_ports(model.graph):
+        done = [change for step, change in _STEPS if step(model)]
+        if not done:
+            return []
+        remove_unused(model)
+        # This folds arithmetic on weights only where the file does not grow. The runtime folds
+        # the rest when it loads the model.
+        sweep(model)
+        remove_unused(model)
+    return [f"Tuned for the CPU: {'; '.join(done)}."]
