@@ -113,6 +113,18 @@ class RandomGraph:
         pads[:, : self.pick([0, 2])] = 0
         return self.b.Pad(x, pads=pads.ravel().tolist())
 
+    def step_computed_pad(self, x):
+        """Pad to an even size, then perhaps cut back to the old one."""
+        if self.b.opset < 11:
+            return None
+        axis = self.axis(x) % rank(x)
+        size = self.size(x, axis)
+        even = self.b.Mul(self.b.Div(self.b.Add(size, 1), 2), 2)
+        pads = [np.array([0])] * (2 * rank(x))
+        pads[rank(x) + axis] = self.b.Sub(even, size)
+        padded = self.b.Pad(x, self.b.Concat(*pads, axis=0))
+        return self.b.Slice(padded, [0], self.pick([size, even]), [axis])
+
     def step_softmax(self, x):
         return self.b.Softmax(x, axis=self.axis(x))
 

@@ -192,3 +192,11 @@ def test_a_weight_that_every_reader_transposes_is_stored_transposed():
     }"""
     model = simplified(text, {"w": normal(64, 64)})
     assert (op_counts(model), stored_bytes(model)) == ({"MatMul": 2}, 64 * 64 * 4)
+
+
+def test_the_difference_between_an_unknown_number_and_a_size_is_not_zero():
+    text = """(float[?] x) => (y) <int64[1] two = {2}, int64[1] none = {0}> {
+        size = Shape(x)  squared = Pow(size, two)  extra = Sub(squared, size)
+        pads = Concat<axis=0>(none, extra)  y = Pad(x, pads)
+    }"""
+    assert "Pad" in left(text)

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.simplify.checks import simplified
-from tests.support import normal, op_counts
+from tests.simplify.checks import feed_for, simplified
+from tests.support import normal, op_counts, relative_error, run
 
 NUMBERS = {"zero": [0], "two": [2], "four": [4], "nothing": np.zeros(0, np.float32)}
 
@@ -75,3 +75,40 @@ def test_a_fraction_of_a_static_size_is_a_constant_size():
 def test_a_fraction_of_a_dynamic_size_is_no_scale():
     # Half of 5 is 2, and resizing to 2 samples other points than scaling by a half does.
     assert scaled("n, 3, h, w", [1, 1, 0.5, 0.5], [{"x": normal(1, 3, 5, 7)}])["Floor"] == 1
+
+
+QUANTIZED = "q{0} = QuantizeLinear({1}, step, middle)  {0} = DequantizeLinear(q{0}, step, middle)"
+TO_FIRST, TO_LAST = "Transpose<perm=[0, 3, 1, 2]>", "Transpose<perm=[0, 2, 3, 1]>"
+
+
+@pytest.mark.parametrize(
+    ("image", "before", "after", "measures"),
+    [
+        ("h, w", f"a = {TO_FIRST}(x)", f"y = {TO_LAST}(b)", False),
+        ("6, 6", f"a = {TO_FIRST}(x)", f"y = {TO_LAST}(b)  z = Neg(b)", False),
+        ("h, w", f"a = {TO_FIRST}(x)", f"y = {TO_LAST}(b)  z = Neg(b)", True),
+        (
+            "h, w",
+            f"t = {TO_FIRST}(x) {QUANTIZED.format('d', 't')} w = DequantizeLinear(small, step)"
+            f" c = Conv(d, w) {QUANTIZED.format('a', 'c')}",
+            f"{QUANTIZED.format('e', 'b')} f = Conv(e, w) {QUANTIZED.format('y', 'f')}",
+            True,
+        ),
+    ],
+)
+def test_onnx_runtime_can_still_optimise_the_result(image, before, after, measures):
+    text = f"""(float[n, {image}, 3] x) => ({"y, z" if "z =" in after else "y"}) {{
+        {before}
+        shape = Shape(a)
+        outer = Slice(shape, zero, two)
+        sizes = Concat<axis=0>(outer, size)
+        b = Resize<mode="linear">(a, , , sizes)
+        {after}
+    }}"""
+    numbers = {"size": [5, 7], "step": np.float32(0.1), "middle": np.uint8(128)}
+    model = simplified(text, {**NUMBERS, **numbers, "small": np.full((3, 3, 1, 1), 6, np.int8)})
+    assert ("Shape" in op_counts(model)) == measures
+    feed = feed_for(model)
+    assert (
+        relative_error(run(model, feed, optimise=True)[0], run(model, feed)[0]) < 0.1
+    )  # Integer kernels truncate.

@@ -94,13 +94,14 @@ def _filled_elements(model: ir.Model, node: ir.Node) -> _Known:
 def _scatter_elements(model: ir.Model, node: ir.Node) -> _Known:
     """TensorFlow's Einsum multiplies groups of sizes this way."""
     given, indices, updates = map(elements, node.inputs)
-    if given is None or indices is None or updates is None or attribute(node, "reduction") != "mul":
+    reduction = attribute(node, "reduction", "none")
+    if given is None or indices is None or updates is None or reduction not in ("none", "mul"):
         return None
     result = list(given)
     for index, update in zip(indices, updates, strict=False):
         if not isinstance(index, int) or not 0 <= index < len(result):
             return None
-        result[index] = _multiply(result[index], update)
+        result[index] = _multiply(result[index], update) if reduction == "mul" else update
     return result
 
 

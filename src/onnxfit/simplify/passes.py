@@ -15,6 +15,7 @@ from onnxfit.simplify.padding import absorb_pad
 from onnxfit.simplify.products import unflatten_product
 from onnxfit.simplify.quantized import dequantize_last, quantize_first
 from onnxfit.simplify.reshapes import transpose_as_reshape
+from onnxfit.simplify.resize_axes import protect_resizes
 from onnxfit.simplify.rewrite import Rule, apply_rules
 from onnxfit.simplify.sweep import sweep
 
@@ -57,4 +58,7 @@ def simplify(model: ir.Model, *, fuse: bool = True) -> None:
         if apply_rules(model, {"Conv": absorb_pad}):
             sweep(model)
         apply_rules(model, affine_rules(make_gemm=fuse))
+
+        # Last, since a sweep would undo it.
+        protect_resizes(model)
         remove_unused(model)

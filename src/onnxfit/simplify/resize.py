@@ -38,35 +38,42 @@ def simplify_resize(model: ir.Model, node: ir.Node) -> ir.Value | None:
     return node.outputs[0] if changed else None
 
 
-def _fix_size(model: ir.Model, node: ir.Node) -> bool:
-    target, given = operand(node, SIZES), sizes(node.inputs[0])
-    wanted = elements(target)
-    if not wanted or not given or constant_tensor(target) is not None or is_cropping(node):
-        return False
-    if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
-        return False
+def scales_for_sizes(node: ir.Node, *, exact: bool) -> list[float] | None:
+    """Return constant scales that resize as a node's sizes do, if there are any."""
+    scales = []
+    for _, given, wanted in _targets(node):
+        scale = _exact_scale(given, wanted) or (
+            None if exact else _close_scale(node, given, wanted)
+        )
+        if scale is None:
+            return None
+        scales.append(scale)
+    return scales or None
+
+
+def _targets(node: ir.Node) -> list[tuple[int, Dim, Element]]:
+    """Return each axis that ``sizes`` covers, with its size before and after."""
+    given, wanted = sizes(node.inputs[0]), elements(operand(node, SIZES))
+    stretches = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not wanted or not given or is_cropping(node) or not stretches:
+        return []
     axes = [axis % len(given) for axis in attribute(node, "axes", range(len(given)))]
     if len(axes) != len(wanted):
+        return []
+    return [(axis, given[axis], size) for axis, size in zip(axes, wanted, strict=True)]
+
+
+def _fix_size(model: ir.Model, node: ir.Node) -> bool:
+    if constant_tensor(operand(node, SIZES)) is not None:
         return False
     builder = Builder(model, before=node)
-    scales = [_exact_scale(given[axis], size) for axis, size in zip(axes, wanted, strict=True)]
-    if builder.opset < _AXES_SINCE:
-        scales = [
-            scale or _close_scale(node, given[axis], size)
-            for scale, axis, size in zip(scales, axes, wanted, strict=True)
-        ]
-    if None not in scales:
+    has_axes = builder.opset >= _AXES_SINCE
+    if scales := scales_for_sizes(node, exact=has_axes):
         set_input(node, SCALES, builder.const(np.array(scales, np.float32)))
         set_input(node, SIZES, None)
         return True
-    resized = {axis: size for axis, size in zip(axes, wanted, strict=True) if size != given[axis]}
-    if builder.opset < _AXES_SINCE or not all(isinstance(n, int) for n in resized.values()):
-        return False
-    # ONNX Runtime moves a quantised Resize to channels-last, and then cannot load one with axes.
-    if (source := node.inputs[0]) and (
-        source.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
-        or any(before.op_type == "DequantizeLinear" for before in node.predecessors())
-    ):
+    resized = {axis: wanted for axis, given, wanted in _targets(node) if wanted != given}
+    if not has_axes or not resized or not all(isinstance(n, int) for n in resized.values()):
         return False
     set_setting(model, node, "axes", list(resized))
     set_input(node, SIZES, builder.const(np.array(list(resized.values()), np.int64)))
