@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import onnx_ir as ir
 
@@ -269,7 +268,8 @@ class _Pricing:
             yield [node, False], _RESHAPE if is_ordered(turns) else _TRANSPOSE
 
     def _input_ties(self, source: ir.Value, readers: list[tuple[ir.Node, Perm]]) -> Iterator[_Tie]:
-        others = islice(self._readers(source), _MAX_READERS)
+        source.meta["crowded"] = source.meta.get("crowded") or len(source.uses()) > _MAX_READERS
+        others = () if source.meta["crowded"] else self._readers(source)
         paid_anyway = {layout for reader, layout in others if reader is None}
         needs: dict[tuple[Perm, bool], list[ir.Node | bool]] = {}
         for reader, layout in readers:
