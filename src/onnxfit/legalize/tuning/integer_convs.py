@@ -48,6 +48,12 @@ class IntegerConv:
         weights = self.centred().swapaxes(0, 1)
         return weights.reshape(len(weights), -1)
 
+    def as_int8(self) -> ir.TensorProtocol:
+        shape = self.stored.shape.numpy()
+        return derive(
+            lambda: self.centred().astype(np.int8), ir.DataType.INT8, shape, [self.stored]
+        )
+
     def store(self, model: ir.Model, weights: ir.Value, zeros: Array) -> None:
         """Give the Conv other integers, with the same scales."""
         zero = Builder(model, before=self.node).const(zeros, weights.dtype)
@@ -74,7 +80,7 @@ def choose_weight_types(model: ir.Model) -> bool:
         if _is_safe_as_int8(conv):
             if conv.is_signed and not zero:
                 continue
-            tensor, zeros = _as_int8(conv), np.zeros_like(conv.zeros)
+            tensor, zeros = conv.as_int8(), np.zeros_like(conv.zeros)
         elif conv.is_signed:
             tensor, zeros = shifted(conv.stored), conv.zeros + 128
         else:
@@ -92,8 +98,3 @@ def _is_safe_as_int8(conv: IntegerConv) -> bool:
         return False
     is_depthwise = len(channels) == 1 and attribute(conv.node, "group", 1) == conv.stored.shape[0]
     return is_depthwise or cannot_saturate(channels)
-
-
-def _as_int8(conv: IntegerConv) -> ir.TensorProtocol:
-    shape = conv.stored.shape.numpy()
-    return derive(lambda: conv.centred().astype(np.int8), ir.DataType.INT8, shape, [conv.stored])

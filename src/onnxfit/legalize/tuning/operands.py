@@ -19,7 +19,7 @@ BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 QDQ_OPSET = 13
 """From here on scales may be per channel, and Pad, Clip and their kin take integers."""
 
-_FOLDED = ("Cast", "Mul", "Sub", "Pad")
+_FOLDED = ("Cast", "Mul", "Sub", "Pad", "Gather")
 _DEPTH = 6
 
 

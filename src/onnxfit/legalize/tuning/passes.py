@@ -9,15 +9,16 @@ import onnx_ir as ir
 
 from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.shapes import inferred_ports
+from onnxfit.legalize.tuning.arithmetic import add_negated, repeat_along_row
 from onnxfit.legalize.tuning.blocks import fill_blocks
 from onnxfit.legalize.tuning.gelu import respell_gelu
 from onnxfit.legalize.tuning.integer_convs import choose_weight_types
+from onnxfit.legalize.tuning.pooling import pool_globally
 from onnxfit.legalize.tuning.prelu import expand_prelu
 from onnxfit.legalize.tuning.resize import RESIZE_RULES
 from onnxfit.legalize.tuning.shortcuts import block_shortcut
 from onnxfit.legalize.tuning.spread import spread_channels
 from onnxfit.legalize.tuning.stored_weights import dequantize_once
-from onnxfit.legalize.tuning.subtraction import add_negated
 from onnxfit.legalize.tuning.thin_convs import fold_pixels
 from onnxfit.legalize.tuning.unsigned import make_unsigned
 from onnxfit.simplify.rewrite import Rule, apply_rules
@@ -35,6 +36,8 @@ _STEPS: list[tuple[_Step, str]] = [
     # Never to be parted from the step above, which alone would let int8 weights saturate.
     (choose_weight_types, "integer weights in the fastest type that cannot saturate"),
     (_rules(Sub=add_negated), "quantised Sub as Add"),
+    (_rules(Add=repeat_along_row, Mul=repeat_along_row), "quantised constants as whole rows"),
+    (_rules(ReduceMean=pool_globally), "means as pools"),
     (_rules(DequantizeLinear=dequantize_once), "weights dequantised on loading"),
     # These two need the convolutions' neighbours as the source has them.
     (spread_channels, "channels reordered for the int8 kernels"),

@@ -2,11 +2,12 @@
 
 Each channel gets a neighbour that is safe in every filter that reads them, or else one whose
 weights are zero. A channel whose weights need nine bits is made twice, and read with half of them
-each time. The sums stay the same integers.
+each time. One that nothing reads is dropped. The sums stay the same integers.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
+from onnxfit.graph.scopes import all_nodes
+from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array
 from onnxfit.legalize.tuning.channels import Bundle, bundles, channel_count, set_channels
 from onnxfit.legalize.tuning.integer_convs import IntegerConv, integer_conv
@@ -26,15 +29,20 @@ from onnxfit.simplify.weights import derive, replaceable
 _DEPTHWISE_STEP, _DENSE_STEP, _FEWEST = 16, 8, 16
 """The int8 kernels take channels in these steps, and no fewer outputs than this."""
 
-_GROWTH = 1.25
-_SPARE = 32
-"""Where no depthwise layer pays for them, this many more channels cost less than they gain."""
+
+# What one output element costs, in the time of a multiply-add with int8 weights.
+_DEPTHWISE_TAP = {True: 13, False: 30}
+_DENSE_OUTPUT = {True: 20, False: 95}
+_DENSE_TAP = {True: 1, False: 2}
+_CAUTION = 0.8  # Without VNNI int8 weights gain less, so added channels must pay well.
 
 
 @dataclass(frozen=True)
 class _Plan:
     bundle: Bundle
     readers: list[IntegerConv]
+    to_signed: list[IntegerConv]
+    """Depthwise layers whose weights fit int8 once the unread channels are gone."""
     halved: Array
     """The channels that are made twice. Their second copies are numbered after all the others."""
     order: list[int]
@@ -42,42 +50,79 @@ class _Plan:
 
 
 def spread_channels(model: ir.Model) -> bool:
-    if not any(node.op_type == "QuantizeLinear" for node in model.graph.all_nodes()):
+    if not any(map(integer_conv, all_nodes(model.graph))):
         return False
     plans = list(filter(None, map(_plan, bundles(model))))
     # A convolution reads one bundle and makes the next, and only this step needs constant weights.
     for plan in plans:
         for reader in plan.readers:
             _reorder_inputs(model, reader, plan)
+        for conv in plan.to_signed:
+            weights = Builder(model, before=conv.node).const(conv.as_int8())
+            conv.store(model, weights, np.zeros_like(conv.zeros))
     for plan in plans:
         _reorder_outputs(model, plan)
     return bool(plans)
 
 
 def _plan(bundle: Bundle) -> _Plan | None:
-    readers, depthwise = _plain(bundle.readers), _plain(bundle.of_kind("Conv"))
-    if readers is None or depthwise is None or _plain(bundle.makers) is None:
+    makers, depthwise, readers = map(
+        _plain, (bundle.makers, bundle.of_kind("Conv"), bundle.readers)
+    )
+    if makers is None or depthwise is None or readers is None or bundle.of_kind("Pad", "PRelu"):
         return None
-    if bundle.of_kind("Pad", "PRelu"):
-        return None
-    count = channel_count(bundle.values[0])
-    step = _DEPTHWISE_STEP if any(conv.is_signed for conv in depthwise) else _DENSE_STEP
+    channels = np.concatenate([reader.by_input_channel() for reader in readers], axis=1)
+    count, read = len(channels), np.flatnonzero(channels.any(axis=1))
+    signed = [conv for conv in depthwise if fits_int8(conv.centred()[read])]
+    to_signed = [conv for conv in signed if not conv.is_signed]
+    step = _DEPTHWISE_STEP if signed else _DENSE_STEP
 
     def filled(length: int) -> int:
         return max(_FEWEST, length + -length % step)
 
-    if count == filled(count) and all(reader.is_signed for reader in readers):
+    is_settled = count == filled(count) and not to_signed
+    if not len(read) or (is_settled and all(reader.is_signed for reader in readers)):
         return None
-    channels = np.concatenate([reader.by_input_channel() for reader in readers], axis=1)
     halved = np.flatnonzero((channels.min(axis=1) < -128) | (channels.max(axis=1) > 127))
-    channels = _with_halves(channels, halved)
-    longest = filled(int(count * _GROWTH) + (0 if depthwise else min(count, _SPARE)))
+    rows = np.concatenate([read, count + np.arange(len(halved))])
+    channels = _with_halves(channels, halved)[rows]
+    affordable = count + _spare_channels(makers, depthwise, readers)
+    longest = max(filled(count), affordable - affordable % step)
     found = safe_order(channels, longest) if fits_int8(channels) else None
-    if found is None and count == filled(count):
+    if found is not None:
+        order = [ALONE if row == ALONE else int(rows[row]) for row in found]
+    elif is_settled:
         return None
-    order = list(range(count)) if found is None else found
+    else:
+        order, halved = read.tolist(), halved[:0]
     order += [ALONE] * (filled(len(order)) - len(order))
-    return _Plan(bundle, readers, halved if found else halved[:0], order, found is not None)
+    return _Plan(bundle, readers, to_signed, halved, order, found is not None)
+
+
+def _spare_channels(
+    makers: list[IntegerConv], depthwise: list[IntegerConv], readers: list[IntegerConv]
+) -> int:
+    """Return how many channels may be added for less than int8 weights save in the readers."""
+
+    def pixels(conv: IntegerConv) -> int:
+        return math.prod(size or 1 for size in (dims(conv.node.outputs[0]) or ())[2:])
+
+    def taps(conv: IntegerConv) -> int:
+        return math.prod(conv.stored.shape.numpy()[1:])
+
+    def dense(conv: IntegerConv, is_signed: bool) -> int:
+        return pixels(conv) * (_DENSE_OUTPUT[is_signed] + taps(conv) * _DENSE_TAP[is_signed])
+
+    count = channel_count(first(readers[0].node))
+    # A maker will most likely get int8 weights too, unless it reads the few channels of a picture.
+    cost = sum(dense(conv, channel_count(first(conv.node)) >= _DENSE_STEP) for conv in makers)
+    cost += sum(pixels(conv) * taps(conv) * _DEPTHWISE_TAP[conv.is_signed] for conv in depthwise)
+    cost += sum(pixels(conv) * conv.stored.size // count for conv in readers)
+    saved = sum(
+        (dense(conv, conv.is_signed) - dense(conv, True)) * channel_count(conv.node.outputs[0])
+        for conv in readers
+    )
+    return int(_CAUTION * saved / cost)
 
 
 def _plain(nodes: Sequence[ir.Node]) -> list[IntegerConv] | None:

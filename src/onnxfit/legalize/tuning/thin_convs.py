@@ -39,7 +39,7 @@ from onnxfit.simplify.rewrite import (
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
-_FEWEST_PIXELS = 1024
+_FEWEST_PIXELS = 256
 _SIDES = (1, 2, 4, 8, 16, 32)
 _LEAST_GAIN = 1.5
 _LAYOUT_COST = 100  # Putting one element in its place takes as long as this many multiply-adds.

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant_tensor, operand
-from onnxfit.graph.edit import following, interpose
+from onnxfit.graph.edit import following, interpose, remove_unused
 from onnxfit.graph.kinds import MEASURERS, REARRANGERS
 from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.legalize.tuning.operands import byte_dequantizer, has_qdq_opset, zero_points
@@ -42,6 +42,7 @@ def make_unsigned(model: ir.Model) -> bool:
     for node in nodes:
         if is_sound(node):
             shifter.visit(node)
+    remove_unused(model)
     return bool(shifter.twins)
 
 
