@@ -133,3 +133,15 @@ def test_a_conversion_opens_no_network_connection(tmp_path):
     calls = log.read_text()
     assert calls.count("execve(") >= 2  # The trace followed the runtime's own process.
     assert "AF_INET" not in calls
+
+
+def test_postponing_sympy_leaves_onnx_irs_arithmetic_whole(tmp_path):
+    script = """
+import sys, onnxfit
+onnxfit.convert(sys.argv[1], precision="fp16")
+assert "sympy" not in sys.modules
+import onnx_ir
+print((onnx_ir.SymbolicDim("max(n, 3)") * 2).evaluate({"n": 5}))
+"""
+    command = [sys.executable, "-c", script, dense_model(tmp_path)]
+    assert subprocess.check_output(command, text=True).strip() == "10"

@@ -2,6 +2,6 @@
 
 import sys
 
-from onnxfit.cli import main
+from onnxfit.cli import program
 
-sys.exit(main())
+sys.exit(program())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from onnxfit import startup
 from onnxfit.errors import LimitError, OnnxfitError, OutputError, UsageError, VerificationError
 from onnxfit.options import Keywords, Options, PathLike
 from onnxfit.report.result import Result
@@ -17,8 +17,6 @@ from onnxfit.runtimes.ort import OnnxRuntime
 
 if TYPE_CHECKING:
     from onnxfit.importers.source import Workspace
-
-_ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 def convert(source: object, output: PathLike | None = None, **options: Unpack[Keywords]) -> Result:
@@ -60,12 +58,13 @@ def _do(
         _refuse_as_report(page, models)
     try:
         with ExitStack() as cleanup:
-            _collect_less_often(cleanup)
+            cleanup.enter_context(startup.collecting_seldom())
             folder = tempfile.TemporaryDirectory(prefix="onnxfit-", ignore_cleanup_errors=True)
             scratch = Path(cleanup.enter_context(folder))
             runtime = cleanup.enter_context(OnnxRuntime(options.limits, scratch))
             if options.verify:
                 runtime.start()
+            startup.import_onnx_ir()
             from onnxfit.importers.source import Workspace
 
             result = job(Workspace(options, scratch, cleanup, runtime))
@@ -85,14 +84,6 @@ def _do(
 
         write_page(result, page)
     return result
-
-
-def _collect_less_often(cleanup: ExitStack) -> None:
-    """A graph is many small objects that all stay alive, so searching them for garbage is waste."""
-    thresholds = gc.get_threshold()
-    if 0 < thresholds[0] < _ALLOCATIONS_PER_COLLECTION:
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        cleanup.callback(gc.set_threshold, *thresholds)
 
 
 def _refuse_as_report(page: Path, models: list[object]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import shutil
@@ -18,15 +19,23 @@ from onnxfit.options import Options
 from onnxfit.report.result import SCHEMA_VERSION, Result
 from onnxfit.report.terminal import summarise_check, summarise_conversion
 from onnxfit.report.words import printable
+from onnxfit.startup import collecting_seldom
 
 _INTERRUPTED = 130
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+def program() -> int:
+    """Run the command as a process of its own."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin at start-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    with collecting_seldom():
+        status = main(sys.argv[1:])
+        gc.freeze()  # The process is about to end, which frees all at once.
+    return status
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     try:
         given = vars(build_parser().parse_args(arguments))
         given |= {name: dict(given[name]) for name in MAPPINGS if given.get(name)}

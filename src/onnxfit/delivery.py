@@ -10,12 +10,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfit.files.destination import MARK
-from onnxfit.files.onnx_reader import read_onnx
 from onnxfit.files.onnx_writer import write_onnx
 from onnxfit.graph.floats import NARROW, narrow_compute_type
 from onnxfit.graph.ir_version import lowest_ir_version
 from onnxfit.graph.names import name_of
-from onnxfit.graph.shapes import infer_shapes
 from onnxfit.options import Options
 from onnxfit.precision.apply import apply_plan
 from onnxfit.precision.observe import Observations
@@ -84,16 +82,14 @@ class Delivery:
         model.metadata_props[MARK] = __version__
         is_ir = self.device is not None and self.path.suffix.lower() == ".xml"
         onnx_path = self.path.with_suffix(".onnx") if is_ir else self.path
-        self.files = onnx_files = write_onnx(model, onnx_path, self.options.external_data)
+        self.files = write_onnx(model, onnx_path, self.options.external_data)
         if self.device is not None and is_ir:
             self.device.write_ir(onnx_path, self.path)
             self.files = [self.path, self.path.with_suffix(".bin")]
         if self.examiner is None:
             return None
         self.options.progress("verifying")
-        written = read_onnx(onnx_path).model
-        infer_shapes(written)
-        return self.examiner.examine(Stored(written, onnx_files, self.path))
+        return self.examiner.examine(Stored.read(onnx_path, self.path))
 
     def _improve(
         self, examiner: Examiner, planner: Planner, plan: Plan, found: Examination

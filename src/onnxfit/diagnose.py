@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from onnxfit import job
 from onnxfit.errors import RunnerError, UsageError
 from onnxfit.files.formats import detect_format
 from onnxfit.files.onnx_writer import WeightStore, write_onnx
+from onnxfit.graph.clone import clone
 from onnxfit.graph.floats import NARROW, narrow_compute_type, widen
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import fed_inputs
@@ -66,9 +67,7 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
     )
     if options.verify:
         source = (
-            replace(own, model=model.clone())
-            if against is None
-            else read_source(against, workspace)
+            replace(own, model=clone(model)) if against is None else read_source(against, workspace)
         )
         narrow_types = (
             narrow_compute_type(model),
@@ -144,7 +143,7 @@ def _run(
 ) -> Result:
     model, bench, options = own.model, examiner.bench, workspace.options
     options.progress("measuring ranges")
-    as_float32 = model.clone()
+    as_float32 = clone(model)
     widen(as_float32)
     fix = _REPLAN.format(job.precision_name(narrow_compute_type(model) or ir.DataType.FLOAT16))
     problems, seen, errors, found = [], Observations(), dict[str, float](), Examination()
@@ -176,11 +175,11 @@ def _stored(own: Source, given: object, workspace: Workspace) -> Stored:
     """Return the file itself, or a copy if it had to be mended or edited to run."""
     options = workspace.options
     is_edited = own.mends or own.refusal or options.shape or options.inputs or options.outputs
-    if isinstance(given, str | os.PathLike) and not is_edited and len(own.paths) == 1:
-        files: Sequence[Path] = list(own.paths)
+    if isinstance(given, str | os.PathLike) and not is_edited:
+        path = Path(given)
     else:
-        files = write_onnx(own.model, workspace.scratch / "checked.onnx")
-    return Stored(own.model, files, files[0])
+        path, *_ = write_onnx(own.model, workspace.scratch / "checked.onnx")
+    return Stored.read(path, path)
 
 
 def _divergences(

@@ -20,11 +20,13 @@ from onnxfit.importers.source import Workspace
 from onnxfit.options import EVIDENCE_ORDER, Options, PathLike
 from onnxfit.precision.observe import Observations, observe
 from onnxfit.precision.plan import Plan, Planner
+from onnxfit.precision.ranges import Range
 from onnxfit.precision.survey import scan_weights, survey
 from onnxfit.prepare import choose_type, prepare
 from onnxfit.report import records
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
+from onnxfit.runtimes.background import in_background
 from onnxfit.targets import Profile, load_profile
 from onnxfit.verify.bench import Bench
 from onnxfit.verify.examine import Examination, Examiner
@@ -56,6 +58,7 @@ def convert(given: object, output: PathLike | None, workspace: Workspace) -> Res
     with job.explaining_limits(model), draft_folder(destination) as folder:
         # 5. Observe the source's answers, and the range of every value.
         bench, seen = None, Observations()
+        weights = in_background(lambda: scan_weights(model) if narrow else {})
         if options.verify:
             bench = job.open_bench(source, workspace, job.default_tolerance(source_type, narrow))
             if narrow or options.report:
@@ -63,7 +66,7 @@ def convert(given: object, output: PathLike | None, workspace: Workspace) -> Res
                 seen = observe(bench, probe_samples(model, bench.samples, options, bench.state))
 
         # 6. Plan a type for each node.
-        planner = _planner(model, narrow, profile, ports, seen, options)
+        planner = _planner(model, narrow, profile, ports, weights(), seen, options)
         plan = planner.plan() if planner else Plan()
 
         # 7 and 8. Write a draft and verify that file, searching for a wider plan if it is off.
@@ -111,6 +114,7 @@ def _planner(
     narrow: ir.DataType | None,
     profile: Profile,
     ports: dict[str, ir.DataType],
+    weights: dict[ir.Value, Range],
     seen: Observations,
     options: Options,
 ) -> Planner | None:
@@ -119,9 +123,7 @@ def _planner(
             raise UsageError("--keep-fp32 goes with --precision fp16 or bf16")
         return None
     options.progress("planning")
-    return Planner(
-        survey(model, scan_weights(model), seen), narrow, profile, ports, options.keep_fp32
-    )
+    return Planner(survey(model, weights, seen), narrow, profile, ports, options.keep_fp32)
 
 
 def _too_little_evidence(

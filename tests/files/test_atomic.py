@@ -52,7 +52,9 @@ def progress(stage):
         {action or "pass"}
 sys.stderr.isatty = lambda: True
 onnxfit.cli._show_progress = progress
-sys.exit(onnxfit.cli.main("convert model.onnx -o out.onnx --precision fp16 --external-data 1MB".split()))
+command = "convert model.onnx -o out.onnx --precision fp16 --external-data 1MB"
+sys.argv[1:] = command.split()
+sys.exit(onnxfit.cli.program())
 """
     onnxfit.convert(
         dense_model(folder, 256), folder / "out.onnx", external_data=10**6, verify=False

@@ -184,5 +184,5 @@ def test_an_unknown_operator_stays_as_it_is_between_casts():
     kinds = [node.op_type for node in result.model.graph.node]
     assert kinds == ["Cast", "MatMul", "Cast", "Mystery", "Cast", "MatMul", "Cast"]
     assert result.evidence == "partial"
-    assert [output.name for output in result.outputs][0] == "mystery (input 0)"
+    assert result.outputs[0].name == "mystery (input 0)"
     assert any("Mystery" in note for note in result.notes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -13,7 +15,7 @@ from onnxfit.errors import OutputError
 from onnxfit.files import protobuf
 from onnxfit.files.limits import PROTOBUF_BYTES
 from onnxfit.files.skeleton import Skeleton, serialize
-from onnxfit.graph.tensors import MappedTensor, chunks
+from onnxfit.graph.tensors import MappedTensor, chunks, in_parallel
 
 ExternalData = Literal["auto", "never"] | int
 
@@ -50,10 +52,12 @@ class WeightStore:
     def __init__(self, folder: Path) -> None:
         self._path = folder.resolve() / "weights"
         self._root = Path(self._path.anchor)
+        self._lock = threading.Lock()
         self._places: dict[int, tuple[ir.TensorProtocol, tuple[str, int]]] = {}
 
     def skeleton(self, model: ir.Model) -> Skeleton:
-        return Skeleton(serialize(model, self._place), self._root)
+        with self._lock:
+            return Skeleton(serialize(model, self._place), self._root)
 
     def _place(self, tensor: ir.TensorProtocol) -> tuple[str, int]:
         # The tensor is kept beside its place, so that no other one comes to have its id.
@@ -117,12 +121,24 @@ def _as_one_file(model: ir.Model) -> list[protobuf.Piece]:
 
 
 def _write(path: Path, pieces: list[protobuf.Piece]) -> None:
+    """Every piece's place is known, so large tensors are converted and written side by side."""
+
+    def write_at(place: tuple[int, ir.TensorProtocol]) -> None:
+        with path.open("r+b") as own:
+            own.seek(place[0])
+            _write_tensor(own, place[1])
+
+    large = []
     with path.open("wb") as file:
         for piece in pieces:
             if isinstance(piece, bytes):
                 file.write(piece)
+            elif piece.nbytes > _LARGE_BYTES:
+                large.append((file.tell(), piece))
+                file.seek(piece.nbytes, os.SEEK_CUR)
             else:
                 _write_tensor(file, piece)
+    in_parallel(write_at, sorted(large, key=lambda place: -place[1].nbytes))
 
 
 def _write_tensor(file: BinaryIO, tensor: ir.TensorProtocol) -> None:

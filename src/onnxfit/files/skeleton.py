@@ -9,7 +9,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxfit.graph.scopes import defined_values, subgraphs
+from onnxfit.graph.clone import with_graph
+from onnxfit.graph.scopes import defined_values
 from onnxfit.graph.tensors import INLINE_BYTES, SparseTensor
 
 Locate = Callable[[ir.TensorProtocol], tuple[str, int]]
@@ -38,17 +39,7 @@ def refer(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> 
 
 def serialize(model: ir.Model, locate: Locate) -> onnx.ModelProto:
     """Return a model's protobuf, without reading its large tensors."""
-    header = ir.Model(
-        ir.Graph([], [], nodes=[], opset_imports=model.opset_imports),
-        ir_version=model.ir_version,
-        producer_name=model.producer_name,
-        producer_version=model.producer_version,
-        domain=model.domain,
-        model_version=model.model_version,
-        doc_string=model.doc_string,
-        metadata_props=model.metadata_props,
-        device_configurations=model.device_configurations,
-    )
+    header = with_graph(model, ir.Graph([], [], nodes=[], opset_imports=model.opset_imports))
     proto = ir.serde.serialize_model(header)
     _graph(proto.graph, model.graph, locate)
     return proto
@@ -76,7 +67,7 @@ def _graph(proto: onnx.GraphProto, graph: ir.Graph, locate: Locate) -> None:
             _tensor(dense, tensor, locate)
             dense.name = name
     for node in graph:
-        _node(proto.node.add(), node, locate)
+        _node(proto, node, locate)
     annotated = graph.meta.get(ANNOTATED, ())
     for value in defined_values(graph):
         # What inference cannot find again is kept: the source's word, and other domains' types.
@@ -92,18 +83,21 @@ def _value(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
         proto.type.CopyFrom(value.meta["type_proto"])
 
 
-def _node(proto: onnx.NodeProto, node: ir.Node, locate: Locate) -> None:
-    if not subgraphs(node):
-        ir.serde.serialize_node_into(proto, node)
-        return
-    proto.op_type, proto.domain, proto.name = node.op_type, node.domain, node.name or ""
-    proto.input.extend(value.name or "" if value else "" for value in node.inputs)
-    proto.output.extend(value.name or "" for value in node.outputs)
-    if node.doc_string:
-        proto.doc_string = node.doc_string
+def _node(graph: onnx.GraphProto, node: ir.Node, locate: Locate) -> None:
+    outputs = [value.name or "" for value in node.outputs]
+    while outputs and not outputs[-1]:
+        outputs.pop()
+    proto = graph.node.add(
+        op_type=node.op_type,
+        domain=node.domain or None,
+        name=node.name,
+        input=["" if value is None else value.name or "" for value in node.inputs],
+        output=outputs,
+        doc_string=node.doc_string,
+    )
     for key, text in node.metadata_props.items():
         proto.metadata_props.add(key=key, value=text)
-    for name, given in node.attributes.items():
+    for name, given in node.attributes.data.items():
         if given.type is ir.AttributeType.GRAPH:
             _graph(proto.attribute.add(name=name, type="GRAPH").g, given.value, locate)
         else:

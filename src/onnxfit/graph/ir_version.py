@@ -24,4 +24,4 @@ def lowest_ir_version(model: ir.Model) -> int:
     needs.append(
         next((v for v, last in _LAST_TYPES.items() if newest_type <= last), onnx.IR_VERSION)
     )
-    return max(needs + [model.ir_version] * bool(model.device_configurations))
+    return max(needs)

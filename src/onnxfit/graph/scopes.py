@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+NESTING = frozenset({"If", "Loop", "Scan", "SequenceMap", "FlexAttention"})
+"""The standard operators that hold graphs."""
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -25,14 +27,21 @@ def all_nodes(graph: ir.Graph) -> list[ir.Node]:
     found = []
     for node in graph:
         found.append(node)
-        for inner in subgraphs(node):
-            found.extend(all_nodes(inner))
+        if _may_nest(node):
+            for inner in subgraphs(node):
+                found.extend(all_nodes(inner))
     return found
 
 
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     """Return a graph and every graph nested in it, outermost first."""
-    return [graph, *(inner for node in all_nodes(graph) for inner in subgraphs(node))]
+    bodies = (body for node in filter(_may_nest, graph) for body in subgraphs(node))
+    return [graph, *(inner for body in bodies for inner in all_graphs(body))]
+
+
+def _may_nest(node: ir.Node) -> bool:
+    """Rule most nodes out without a look at their attributes."""
+    return node.op_type in NESTING or bool(node.domain)
 
 
 def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+T = TypeVar("T")
+R = TypeVar("R")
 
 INLINE_BYTES = 4096
 """Up to this size a tensor may be a shape or an axis list, which inference has to see."""
 
+_MOST_THREADS = 4
 _CHUNK_BYTES = 1 << 20  # Stays in the processor's cache between reading and narrowing.
 
 
@@ -93,6 +97,16 @@ def derived(
     if math.prod(shape) * dtype.itemsize <= INLINE_BYTES:
         return ir.Tensor(np.asarray(compute()), dtype)
     return ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape, frozen=True))
+
+
+def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Work through large tensors on a few threads. Files and numpy both let go of the GIL."""
+    if len(items) < 2:
+        return list(map(work, items))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        return list(pool.map(work, items))
 
 
 def chunks(tensor: ir.TensorProtocol) -> Iterator[Array]:

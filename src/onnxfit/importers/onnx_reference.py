@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxfit.errors import RunnerError, VerificationError
 from onnxfit.files.skeleton import Skeleton
+from onnxfit.graph.clone import clone
 from onnxfit.graph.floats import widen
 from onnxfit.graph.ir_version import lowest_ir_version
 from onnxfit.graph.names import name_of
@@ -45,7 +46,7 @@ class OnnxReference:
             except RunnerError as error:
                 self.refusal = str(error)
         if stored is None or self.refusal or self._is_random:
-            self._load_stand_in(model.clone())
+            self._load_stand_in(clone(model))
 
     def run(self, steps: Sequence[Feed]) -> Expected:
         if not self._sessions:
@@ -60,7 +61,7 @@ class OnnxReference:
         return Expected(plain, tolerance, fused)
 
     def versions(self) -> Mapping[str, str]:
-        return {"onnxruntime": self._runtime.version()}
+        return {}
 
     def release(self) -> None:
         """Free the sessions, and with them the source's pages."""

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
+from onnxfit.graph.clone import clone
 from onnxfit.graph.constants import attribute, constant_tensor
 from onnxfit.graph.edit import remove_unused, replace_node
 from onnxfit.graph.floats import FLOAT, FLOATS, TYPE_ATTRIBUTES, set_element_type, tensor_type
@@ -30,7 +31,7 @@ def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType])
         for port in (*graph.inputs, *graph.outputs)
     ):
         return baseline
-    model = baseline.clone()
+    model = clone(baseline)
     stored = [value for value in all_values(model.graph) if value.name in plan.stored]
     for node in all_nodes(model.graph) if plan.rescaled else ():
         if rescale := plan.rescaled.get(name_of(node)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -14,7 +13,7 @@ from onnxfit.graph.kinds import MULTIPLIERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.graph.shapes import dims
-from onnxfit.graph.tensors import INLINE_BYTES
+from onnxfit.graph.tensors import INLINE_BYTES, in_parallel
 from onnxfit.precision.estimate import Estimator, typical_size
 from onnxfit.precision.observe import Observations
 from onnxfit.precision.outliers import allow_for_outliers
@@ -44,8 +43,7 @@ def scan_weights(model: ir.Model) -> dict[ir.Value, Range]:
         if (tensor := constant_tensor(value)) is not None and tensor.dtype == FLOAT
     }
     large = [value for value, tensor in tensors.items() if tensor.nbytes > 64 * INLINE_BYTES]
-    with ThreadPoolExecutor(2) as pool:  # Reading and numpy's reductions both let go of the GIL.
-        found = dict(zip(large, pool.map(lambda value: scan(tensors[value]), large), strict=True))
+    found = dict(zip(large, in_parallel(scan, [tensors[value] for value in large]), strict=True))
     return {value: found.get(value) or scan(tensor) for value, tensor in tensors.items()}
 
 

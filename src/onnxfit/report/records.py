@@ -55,8 +55,9 @@ def node_records(
             continue
         dtype = plan.dtype if name in plan.narrow else floats[0].dtype
         reason = plan.wide.get(name, "")
-        if rescale := plan.rescaled.get(name):
-            reason = f"it is scaled by 2^{math.log2(rescale.factors[2]):.0f} to stay in range"
+        factor = plan.rescaled[name].factors[2] if name in plan.rescaled else 1.0
+        if name in plan.rescaled:
+            reason = f"it is scaled by 2^{math.log2(factor):.0f} to stay in range"
         result = name_of(node.outputs[0])
         found = seen.ranges.get(result)
         records.append(
@@ -65,8 +66,8 @@ def node_records(
                 node.op_type,
                 dtype.numpy().name if dtype else "",
                 reason,
-                found.peak if found else None,
-                found.rms if found else None,
+                found.peak * factor if found else None,
+                found.rms * factor if found else None,
                 errors.get(result),
             )
         )

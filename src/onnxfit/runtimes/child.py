@@ -52,7 +52,7 @@ class Child:
         self.title, self._limits = title, limits
         self._command = [os.fspath(python or sys.executable), "-c", _START, str(_RUNNERS), runner]
         self._environment = {**os.environ, **_ENVIRONMENT, **(environment or {})}
-        self._lock = threading.Lock()
+        self._lock, self._is_closed = threading.Lock(), False
         self._start()
 
     def __enter__(self) -> Self:
@@ -67,6 +67,10 @@ class Child:
         return self._process.pid if self._process.returncode is None else 0
 
     def close(self) -> None:
+        self._is_closed = True
+        self._stop()
+
+    def _stop(self) -> None:
         self._process.kill()
         self._process.wait()
         for stream in (self._process.stdin, self._process.stdout, self._log):
@@ -77,8 +81,10 @@ class Child:
     def call(self, function: str, stage: str, **arguments: Any) -> Any:
         """Call a function of the runner. ``stage`` says what it does, as in "loading the model"."""
         with self._lock:
+            if self._is_closed:  # A thread that outlived its job must not start another child.
+                raise RunnerError(f"{self.title} was stopped before {stage}")
             if self._process.returncode is not None:
-                self.close()
+                self._stop()
                 self._start()
             status, result = self._exchange((function, arguments), stage)
         match status:

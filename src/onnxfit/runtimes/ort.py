@@ -46,20 +46,22 @@ class OnnxRuntime:
         return str(self.start().call("version", "starting"))
 
     def load(
-        self, model: ir.Model | Skeleton | Path, *, optimise: bool = False, title: str = "the model"
+        self, model: ir.Model | Skeleton, *, optimise: bool = False, title: str = "the model"
     ) -> OrtSession:
         """Load a model as it is now. Unless ``optimise``, it runs as written, on mapped weights."""
         from onnxfit.files.onnx_writer import WeightStore
         from onnxfit.files.skeleton import Skeleton
 
-        if isinstance(model, Path):
-            content, root = str(model), None
-            return OrtSession(self.start(), next(self._keys), content, root, optimise, title)
         if not isinstance(model, Skeleton):
             self._weights = self._weights or WeightStore(self._scratch)
             model = self._weights.skeleton(model)
         encoded = model.proto.SerializeToString()
         return OrtSession(self.start(), next(self._keys), encoded, str(model.root), optimise, title)
+
+    def try_fusions(self, model: Skeleton, title: str) -> None:
+        """Raise if the graph optimiser refuses a model. Its weights are left alone."""
+        encoded, stage = model.proto.SerializeToString(), f"optimising {title}"
+        self.start().call("try_fusions", stage, model=encoded, root=str(model.root))
 
 
 class OrtSession:
@@ -69,8 +71,8 @@ class OrtSession:
         self,
         child: Child,
         key: int,
-        model: bytes | str,
-        root: str | None,
+        model: bytes,
+        root: str,
         optimise: bool,
         title: str,
     ) -> None:

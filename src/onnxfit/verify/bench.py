@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from onnxfit.graph.clone import clone
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.runtimes.session import Feed, Session
 from onnxfit.verify.cases import Answers, play
@@ -78,7 +79,7 @@ class Bench:
 
     def copy_of(self, subject: Subject) -> ir.Model:
         """Return a runnable copy of a subject's model, to add ports to."""
-        copy = subject.model.clone()
+        copy = clone(subject.model)
         if self.is_random:
             seed_randomness(copy)
         if self.unrunnable:

@@ -12,11 +12,16 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfit.errors import RunnerError
+from onnxfit.files.limits import PROTOBUF_BYTES
+from onnxfit.files.onnx_reader import read_onnx
 from onnxfit.files.onnx_writer import write_onnx
+from onnxfit.files.skeleton import Skeleton
 from onnxfit.graph.floats import narrow_compute_type
+from onnxfit.graph.normalize import normalize
 from onnxfit.graph.scopes import fed_inputs
 from onnxfit.graph.shapes import static_shape
 from onnxfit.options import Evidence, listing
+from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.devices import Device, Loaded
 from onnxfit.runtimes.session import Session
 from onnxfit.targets import Profile
@@ -34,9 +39,19 @@ class Stored:
 
     model: ir.Model
     """Read back from the ONNX file."""
-    onnx_files: Sequence[Path]
+    skeleton: Skeleton
+    """The same file, as it is stored."""
+    size: int
     for_device: Path
     """The ONNX file again, or the IR that was made from it."""
+
+    @classmethod
+    def read(cls, path: Path, for_device: Path) -> Stored:
+        file = read_onnx(path)
+        normalize(file.model)
+        return cls(
+            file.model, file.skeleton, sum(each.stat().st_size for each in file.paths), for_device
+        )
 
 
 @dataclass
@@ -63,7 +78,7 @@ class Examiner:
     def examine(self, stored: Stored) -> Examination:
         """Judge a file in every way. A runtime that refuses it raises ``RunnerError``."""
         found, model = Examination(), stored.model
-        found.verdicts = [self.judge(subject) for subject in self.on_this_cpu(stored)]
+        found.verdicts = self._on_this_cpu(stored)
         ran_as_target = self.profile.provider == CPU or (
             self.profile.runner is None
             and self.profile.accepts_unlisted
@@ -85,17 +100,27 @@ class Examiner:
     def judge(self, subject: Subject) -> Verdict:
         return judge(self.bench, subject, rounds=self._rounds(subject.model) or subject.is_device)
 
-    def on_this_cpu(self, stored: Stored) -> Iterator[Subject]:
-        """Yield the simulation if anything is rounded, and the file itself if the CPU takes it."""
-        model = stored.model
+    def _on_this_cpu(self, stored: Stored) -> list[Verdict]:
+        """Judge the simulation if anything is rounded, and the file itself if the CPU takes it."""
+        model, verdicts = stored.model, []
+        is_bfloat16 = narrow_compute_type(model) == ir.DataType.BFLOAT16
+        runs_here = not is_bfloat16 or self.profile.provider == CPU
+        # The file runs while its simulation is being built.
+        as_it_is = in_background(lambda: [self._as_it_is(stored)] if runs_here else [])
         if self._rounds(model):
-            yield self.bench.simulated(model, rounds_float32=self.profile.rounds_float32)
-        if narrow_compute_type(model) != ir.DataType.BFLOAT16 or self.profile.provider == CPU:
-            plain = self.bench.on_cpu(model, "the result")
-            optimise = sum(file.stat().st_size for file in stored.onnx_files) <= _LARGEST_OPTIMISED
-            load = partial(self.bench.runtime.load, optimise=optimise, title="the result")
-            load_copy = load if optimise else plain.load
-            yield Subject("ONNX Runtime", model, load_copy, partial(load, stored.onnx_files[0]))
+            rounds_float32 = self.profile.rounds_float32
+            verdicts.append(self.judge(self.bench.simulated(model, rounds_float32=rounds_float32)))
+        return verdicts + as_it_is()
+
+    def _as_it_is(self, stored: Stored) -> Verdict:
+        runtime, optimise = self.bench.runtime, stored.size <= _LARGEST_OPTIMISED
+        if not optimise and stored.size <= PROTOBUF_BYTES:
+            runtime.try_fusions(stored.skeleton, "the result")
+        load = partial(runtime.load, optimise=optimise, title="the result")
+        load_copy = load if optimise else self.bench.on_cpu(stored.model, "the result").load
+        return self.judge(
+            Subject("ONNX Runtime", stored.model, load_copy, partial(load, stored.skeleton))
+        )
 
     def _rounds(self, model: ir.Model) -> bool:
         return self.profile.rounds_float32 or narrow_compute_type(model) is not None

@@ -18,6 +18,7 @@ else:
 SESSIONS: dict[int, Any] = {}
 BFLOAT16 = 16
 CPU, CUDA, WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 PROVIDER_OPTIONS = {
     CUDA: {"use_tf32": "0"},  # TF32 would round the nodes that were kept wide as float16 does.
     WEBGPU: {"preserveDevice": "1"},  # Later sessions reuse the adapter and its compiled shaders.
@@ -28,12 +29,9 @@ def version() -> str:
     return str(ort.__version__)
 
 
-def load(key: int, model: bytes | str, root: str | None, optimise: bool) -> None:
+def load(key: int, model: bytes, root: str, optimise: bool) -> None:
     options = _quiet_options()
-    if root is not None:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", root
-        )
+    options.add_session_config_entry(DATA_FOLDER, root)
     if not optimise:
         # Weights stay mapped, and the file's order casts each one only as it is needed.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -41,6 +39,14 @@ def load(key: int, model: bytes | str, root: str | None, optimise: bool) -> None
         options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_mem_pattern = False
     SESSIONS[key] = ort.InferenceSession(model, options, providers=[CPU])
+
+
+def try_fusions(model: bytes, root: str) -> None:
+    options = _quiet_options()
+    options.add_session_config_entry(DATA_FOLDER, root)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    ort.InferenceSession(model, options, [CPU], disabled_optimizers=["ConstantFolding"])
 
 
 def start(provider: str, trial: bytes) -> dict[str, Any]:
@@ -146,4 +152,4 @@ def _to_array(value: Any) -> Any:
 
 
 if __name__ == "__main__":
-    wire.serve(version, load, start, compile_model, run, unload)
+    wire.serve(version, load, try_fusions, start, compile_model, run, unload)

@@ -1,0 +1,1 @@
+"""onnxfit beside its peers, as ratios from one run. See docs/performance.md."""

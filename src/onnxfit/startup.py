@@ -1,0 +1,57 @@
+"""Two costs that a conversion need not pay: importing sympy, and looking for garbage."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+_ALLOCATIONS_PER_COLLECTION = 200_000
+_importing = threading.Lock()
+
+
+def import_onnx_ir() -> None:
+    """Import onnx_ir, but sympy only if it comes to use it.
+
+    It needs sympy for arithmetic on dimensions, which onnxfit never asks of it, and that import
+    is half of the command's start-up.
+    """
+
+    def real(name: str) -> Any:
+        return getattr(importlib.import_module("sympy"), name)
+
+    def postponed(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *arguments: real(name)(*arguments)  # Its import only lists some functions.
+
+    with _importing:
+        if "onnx_ir" in sys.modules or "sympy" in sys.modules:
+            return
+        importlib.import_module("onnx")  # First, so that nothing else meets the stand-in.
+        sys.modules["sympy"] = stand_in = ModuleType("sympy")
+        vars(stand_in)["__getattr__"] = postponed
+        try:
+            importlib.import_module("onnx_ir")
+        finally:
+            del sys.modules["sympy"]
+            vars(stand_in)["__getattr__"] = real
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """A graph is many small objects that all stay alive, so searching them for garbage is waste."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _ALLOCATIONS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
