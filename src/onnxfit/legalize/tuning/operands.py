@@ -19,20 +19,36 @@ BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 QDQ_OPSET = 13
 """From here on scales may be per channel, and Pad, Clip and their kin take integers."""
 
-_FOLDED = ("Cast", "Mul", "Sub", "Pad", "Gather")
-_DEPTH = 6
+BYTE_ARITHMETIC_OPSET = 14
+
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+
+_FOLDED = ("Cast", "Mul", "Sub", "Pad", "Gather", "Transpose", "Reshape", "Tile", "Clip")
+_MOST_FOLDED = 24
 
 
 def has_qdq_opset(model: ir.Model) -> bool:
     return model.opset_imports.get("", 0) >= QDQ_OPSET
 
 
-def is_fixed(value: ir.Value | None, depth: int = _DEPTH) -> bool:
+def is_fixed(value: ir.Value | None) -> bool:
     """Say whether a value is omitted, or constant once the runtime has loaded the model."""
-    if value is None or constant_tensor(value) is not None:
-        return True
-    node = made_by(value, *_FOLDED) if depth else None
-    return node is not None and all(is_fixed(each, depth - 1) for each in node.inputs)
+    pending = [value]
+    for _ in range(_MOST_FOLDED):
+        pending = [each for each in pending if each and constant_tensor(each) is None]
+        if not pending:
+            return True
+        if (node := made_by(pending.pop(), *_FOLDED)) is None:
+            return False
+        pending += node.inputs
+    return False
+
+
+def is_ordinary_conv(conv: ir.Node) -> bool:
+    """Say whether a Conv has one group, no dilation, and its padding spelt out."""
+    is_dilated = set(attribute(conv, "dilations", [1])) != {1}
+    is_explicit = attribute(conv, "auto_pad", "NOTSET") == "NOTSET"
+    return attribute(conv, "group", 1) == 1 and is_explicit and not is_dilated
 
 
 def is_float_conv(conv: ir.Node) -> bool:

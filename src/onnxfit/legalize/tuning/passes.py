@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.shapes import inferred_ports
+from onnxfit.legalize.tuning.argmax import compare_planes
 from onnxfit.legalize.tuning.arithmetic import add_negated, repeat_along_row
 from onnxfit.legalize.tuning.blocks import fill_blocks
 from onnxfit.legalize.tuning.gelu import respell_gelu
 from onnxfit.legalize.tuning.integer_convs import choose_weight_types
+from onnxfit.legalize.tuning.pictures import read_interleaved
 from onnxfit.legalize.tuning.pooling import pool_globally
 from onnxfit.legalize.tuning.prelu import expand_prelu
 from onnxfit.legalize.tuning.resize import RESIZE_RULES
@@ -44,9 +46,11 @@ _STEPS: list[tuple[_Step, str]] = [
     (fill_blocks, "channels padded to whole blocks"),
     (_rules(Add=block_shortcut), "padded shortcuts in the blocked layout"),
     (_rules(Conv=fold_pixels), "several pixels at once in thin convolutions"),
+    (_rules(Conv=read_interleaved), "pictures read with their channels last"),
     (_rules(PRelu=expand_prelu), "PRelu through Relu"),
     (_rules(Mul=respell_gelu), "Gelu in the spelling that is fused"),
     (_rules(**RESIZE_RULES), "enlarging by matrix products"),
+    (_rules(ArgMax=compare_planes), "ArgMax over whole planes"),
 ]
 
 

@@ -18,11 +18,14 @@ from onnxfit.graph.constants import attribute, scalar
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.legalize.tuning.blocks import BLOCK, whole_blocks
 from onnxfit.legalize.tuning.operands import (
+    TO_CHANNELS_FIRST,
+    TO_CHANNELS_LAST,
     byte_dequantizer,
     change_outputs,
     has_channel_bias,
     has_qdq_opset,
     is_float_conv,
+    is_ordinary_conv,
     scale_axis,
     zero_points,
 )
@@ -37,13 +40,11 @@ from onnxfit.simplify.rewrite import (
     take_name,
 )
 
-TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
-
 _FEWEST_PIXELS = 256
 _SIDES = (1, 2, 4, 8, 16, 32)
 _LEAST_GAIN = 1.5
 _LAYOUT_COST = 100  # Putting one element in its place takes as long as this many multiply-adds.
-_ONE_BLOCK_PENALTY = 1.5  # With a single block of outputs, no loaded input is used twice.
+_PENALTIES = {BLOCK: 1.6, 2 * BLOCK: 1.15}  # With few outputs, each loaded input does little work.
 _INTEGER_INPUTS, _INTEGER_OUTPUTS, _INTEGER_TILE = 4, 64, 4
 """An integer kernel copies a patch for each pixel, which dominates with so few input channels."""
 
@@ -103,11 +104,7 @@ def fold_pixels(model: ir.Model, conv: ir.Node) -> ir.Value | None:
 def _axes(conv: ir.Node) -> tuple[_Axis, _Axis] | None:
     shapes = [dims(value) or () for value in (first(conv), conv.outputs[0], conv.inputs[1])]
     sizes = [size for shape in shapes if len(shape) == 4 for size in shape[2:] if size]
-    if len(sizes) != 6 or sizes[2] * sizes[3] < _FEWEST_PIXELS or attribute(conv, "group", 1) != 1:
-        return None
-    if attribute(conv, "auto_pad", "NOTSET") != "NOTSET":
-        return None
-    if set(attribute(conv, "dilations", [1])) != {1}:
+    if len(sizes) != 6 or sizes[2] * sizes[3] < _FEWEST_PIXELS or not is_ordinary_conv(conv):
         return None
     strides, pads = attribute(conv, "strides", [1, 1]), attribute(conv, "pads", [0, 0])
     rows, columns = (
@@ -144,16 +141,18 @@ def _float_tile(axes: tuple[_Axis, _Axis], outputs: int, inputs: int) -> tuple[_
         rows, columns = choice
         filters = whole_blocks(outputs * rows.tile * columns.tile)
         work = filters * inputs * rows.span * columns.span * rows.tiles * columns.tiles
-        return work * (_ONE_BLOCK_PENALTY if filters == BLOCK else 1)
+        return work * _PENALTIES.get(filters, 1)
 
+    if outputs >= BLOCK:
+        return axes
     choices = [
         (axes[0].tiled(height), axes[1].tiled(width))
         for height, width in itertools.product(_SIDES, _SIDES)
-        if outputs * height * width <= 2 * BLOCK
+        if outputs * height * width <= 4 * BLOCK
     ]
-    best = min(choices, key=cost, default=axes)
+    best = min(choices, key=cost)
     layout = _LAYOUT_COST * outputs * axes[0].outputs * axes[1].outputs
-    return best if outputs < BLOCK and (cost(best) + layout) * _LEAST_GAIN <= cost(axes) else axes
+    return best if (cost(best) + layout) * _LEAST_GAIN <= cost(axes) else axes
 
 
 def _tiled_conv(

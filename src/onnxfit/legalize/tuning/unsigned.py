@@ -14,12 +14,16 @@ from onnxfit.graph.constants import attribute, constant_tensor, operand
 from onnxfit.graph.edit import following, interpose, remove_unused
 from onnxfit.graph.kinds import MEASURERS, REARRANGERS
 from onnxfit.graph.scopes import all_nodes, owner
-from onnxfit.legalize.tuning.operands import byte_dequantizer, has_qdq_opset, zero_points
+from onnxfit.legalize.tuning.operands import (
+    BYTE_ARITHMETIC_OPSET,
+    byte_dequantizer,
+    has_qdq_opset,
+    zero_points,
+)
 from onnxfit.simplify.rewrite import first, is_sound, kind, set_input
 from onnxfit.simplify.weights import dense, derive
 
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
-_UINT8_ADD_OPSET = 14
 _SHIFT = 128
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
@@ -126,5 +130,5 @@ class _Shifter:
     def _convert(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         """Flip the top bit. A Cast between integers keeps the low bits, and an Add wraps."""
         b = following(self.model, value)
-        working = _UINT8 if b.opset >= _UINT8_ADD_OPSET else ir.DataType.INT32
+        working = _UINT8 if b.opset >= BYTE_ARITHMETIC_OPSET else ir.DataType.INT32
         return b.cast(b.Add(b.cast(value, working), _SHIFT), dtype)
