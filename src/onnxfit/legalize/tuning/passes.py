@@ -8,7 +8,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxfit.graph.edit import remove_unused
-from onnxfit.graph.shapes import inferred_ports
+from onnxfit.graph.shapes import infer_outputs, inferred_ports
 from onnxfit.legalize.tuning.argmax import compare_planes
 from onnxfit.legalize.tuning.arithmetic import add_negated, repeat_along_row
 from onnxfit.legalize.tuning.blocks import fill_blocks
@@ -57,6 +57,8 @@ _STEPS: list[tuple[_Step, str]] = [
 def run_passes(model: ir.Model) -> list[str]:
     """Apply every rewrite, and name those that found work."""
     with inferred_ports(model.graph):
+        for producer in filter(None, (port.producer() for port in model.graph.outputs)):
+            infer_outputs(model, producer)
         done = [change for step, change in _STEPS if step(model)]
         if not done:
             return []

@@ -16,8 +16,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import constant
 from onnxfit.graph.scopes import all_nodes
-from onnxfit.graph.shapes import dims
+from onnxfit.graph.shapes import dims, rank
 from onnxfit.graph.tensors import Array
 from onnxfit.legalize.tuning.channels import Bundle, bundles, channel_count, set_channels
 from onnxfit.legalize.tuning.integer_convs import IntegerConv, integer_conv
@@ -171,4 +172,6 @@ def _reorder_outputs(model: ir.Model, plan: _Plan) -> None:
 
 
 def _gather(order: Array, builder: Builder, value: ir.Value) -> ir.Value:
-    return builder.Gather(value, order)
+    """Scales and zero points stay constants, which later rewrites can read."""
+    numbers = constant(value) if rank(value) == 1 else None
+    return builder.Gather(value, order) if numbers is None else builder.const(numbers[order])
