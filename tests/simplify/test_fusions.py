@@ -182,3 +182,17 @@ def test_a_flattened_dense_layer_is_one_matmul():
     nodes = """shape = Shape<end=2>(x)  target = Concat<axis=0>(shape, last)
         rows = Flatten<axis=2>(x)  p = Gemm<transB=1>(rows, matrix)  y = Reshape(p, target)"""
     assert left(graph(TOKENS, nodes), WEIGHTS) == {"MatMul": 1}
+
+
+@pytest.mark.parametrize(("target", "is_fused"), [([1, 4, 1], True), ([1, 1, 4], False)])
+def test_a_norm_with_flat_statistics_is_fused_if_they_return_to_their_rows(target, is_fused):
+    text = """(float[1, 4, 4] x) => (float[1, 4, 4] y) {
+        average = ReduceMean<keepdims=0>(x, outer)  column = Reshape(average, target)
+        centred = Sub(x, column)  square = Mul(centred, centred)
+        spread = ReduceMean<keepdims=0>(square, outer)  padded = Add(spread, epsilon)
+        deviation = Sqrt(padded)  inverse = Reciprocal(deviation)
+        product = Mul(inverse, average)  shift = Sub(zero, product)
+        factors = Reshape(inverse, target)  shifts = Reshape(shift, target)
+        scaled = Mul(x, factors)  y = Add(scaled, shifts) }"""
+    counts = left(text, {**WEIGHTS, "outer": [0, 2], "target": target})
+    assert (counts == {"LayerNormalization": 1}) == is_fused

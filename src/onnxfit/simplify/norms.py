@@ -13,6 +13,7 @@ from onnxfit.graph.constants import attribute, scalar
 from onnxfit.graph.schemas import find_schema
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, rank, static_shape
+from onnxfit.graph.sizes import sizes
 from onnxfit.graph.symbolic import integers
 from onnxfit.simplify.patterns import Either, Match, Op, Pattern, matches
 from onnxfit.simplify.rewrite import kind, substitute, take_name
@@ -56,7 +57,15 @@ def _layer_norm() -> Pattern:
         negated = Op("Mul", Op("Neg", _MEAN), factor)
         offset = Either(Op("Sub", 0, shift), Op("Sub", "bias", shift), Op("Add", negated, "bias"))
         forms.append(Op("Add", product, Either(offset, negated, Op("Neg", shift))))
-    return Either(*forms)
+    return Either(*forms, _flat_layer_norm())
+
+
+def _flat_layer_norm() -> Pattern:
+    """PyTorch exports to TFLite with the statistics as vectors, reshaped wherever they meet x."""
+    variance = Op("ReduceMean", _square(Op("Sub", "x", Op("Reshape", _MEAN))))
+    inverse = _inverse_root(variance)[1]
+    shift = Op("Sub", 0, Op("Mul", inverse, _MEAN))
+    return Op("Add", Op("Mul", "x", Op("Reshape", inverse)), Op("Reshape", shift))
 
 
 def _rms_norm() -> Pattern:
@@ -65,6 +74,7 @@ def _rms_norm() -> Pattern:
 
 
 _PATTERNS = {"LayerNormalization": _layer_norm(), "RMSNormalization": _rms_norm()}
+_STEPS = ("Add", "Sub", "Mul", "Div", "Pow", "Reciprocal", "Reshape")
 _REACH = 6  # Each pattern ends within this many nodes of a mean or a square root.
 
 
@@ -122,7 +132,7 @@ def _possible_ends(model: ir.Model) -> list[ir.Node]:
     for node in all_nodes(model.graph):
         if kind(node) in ("ReduceMean", "Sqrt"):
             distance[node] = 0
-        elif distance and kind(node) in ("Add", "Sub", "Mul", "Div", "Pow", "Reciprocal"):
+        elif distance and kind(node) in _STEPS:
             sources = (value.producer() for value in node.inputs if value is not None)
             steps = min((distance.get(each, _REACH) for each in sources), default=_REACH)
             if steps < _REACH:
@@ -146,6 +156,9 @@ def _norms_ending_in(model: ir.Model, end: ir.Node) -> Iterator[Norm]:
 def _normalized_shape(model: ir.Model, match: Match) -> tuple[int, ...] | None:
     """Return the sizes of the axes that every mean reduces, if those are the last and static."""
     shape, reduced = dims(match.values["x"]), set()
+    reshapes = [each for each in match.nodes() if each.op_type == "Reshape"]
+    if reshapes:
+        return _flat_shape(model, match, reshapes)
     for node in (each for each in match.nodes() if each.op_type == "ReduceMean"):
         axes = integers(model, node, "axes")
         if not shape or not axes or not attribute(node, "keepdims", 1):
@@ -156,6 +169,19 @@ def _normalized_shape(model: ir.Model, match: Match) -> tuple[int, ...] | None:
         return None
     last = tuple(size for size in shape[-count:] if size)
     return last if len(last) == count else None
+
+
+def _flat_shape(model: ir.Model, match: Match, reshapes: list[ir.Node]) -> tuple[int, ...] | None:
+    """Return the width of [1, rows, width], if each row's statistics go back to that row."""
+    shape = sizes(match.values["x"]) or ()
+    if len(shape) != 3 or shape[0] != 1 or not isinstance(shape[2], int):
+        return None
+    for node in match.nodes():
+        is_mean = node.op_type == "ReduceMean"
+        if is_mean and (integers(model, node, "axes") != [0, 2] or attribute(node, "keepdims", 1)):
+            return None
+    is_aligned = all(sizes(node.outputs[0]) == (1, shape[1], 1) for node in reshapes)
+    return (shape[2],) if is_aligned else None
 
 
 def _spans(parameter: ir.Value, shape: tuple[int, ...]) -> bool:
