@@ -48,7 +48,7 @@ node_packages() {
 }
 
 main() {
-    debian libvulkan1 libusb-1.0-0 chromium strace
+    debian libvulkan1 libusb-1.0-0 chromium strace qemu-user
     once lavapipe conda_forge 'mesa-lavapipe>=26' # Debian 12's own is too old for WebGPU.
     once myriad python39 openvino==2021.4.2 'numpy<1.20'
     once dotnet conda_forge dotnet-sdk=10
