@@ -162,7 +162,8 @@ def test_a_mean_over_the_image_is_a_pool(axes, keep, pools):
 
 def test_gelu_becomes_one_kernel():
     text = """(float[n, 8] given) => (float[n, 8] z) {
-        x = Neg(given)  square = Mul(x, x)  cube = Mul(square, x)  a = Mul(cube, cubic)  b = Add(x, a)
+        x = Neg(given)  square = Mul(x, x)  cube = Mul(square, x)
+        a = Mul(cube, cubic)  b = Add(x, a)
         c = Mul(b, slope)  d = Tanh(c)  e = Add(d, one)  f = Mul(e, half)  y = Mul(x, f)
         z = Neg(y) }"""
     numbers = {"cubic": 0.044715, "slope": (2 / np.pi) ** 0.5, "one": 1, "half": 0.5}
