@@ -22,7 +22,8 @@ def main() -> None:
         "--models",
         type=Path,
         action="append",
-        help="a folder of models, where NAME.npz is a sample for NAME.onnx (default: fetch public ones)",
+        help="a folder of models, where NAME.npz is a sample for NAME.onnx"
+        " (default: fetch public ones)",
     )
     parser.add_argument("--peer-python", default=sys.executable, help="the Python with the peers")
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each command")

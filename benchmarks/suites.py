@@ -29,7 +29,11 @@ _FLOAT16_PEERS = {
     "onnxruntime": "onnxruntime.transformers.float16",
     "onnxconverter-common": "onnxconverter_common.float16",
 }
-_FEW_FILES = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); os.execv(sys.argv[1], sys.argv[1:])"
+_FEW_FILES = """
+import os, resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 _SHORTEST_TIMED = 1e-4
 
 

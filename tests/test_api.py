@@ -145,3 +145,16 @@ print((onnx_ir.SymbolicDim("max(n, 3)") * 2).evaluate({"n": 5}))
 """
     command = [sys.executable, "-c", script, dense_model(tmp_path)]
     assert subprocess.check_output(command, text=True).strip() == "10"
+
+
+def test_a_resize_to_a_constant_size_takes_the_opset_that_makes_it_one_node():
+    text = """(float[N,3,H,W] x) => (float[N,3,20,30] y) {
+        shape = Shape(x)
+        leading = Slice(shape, zero, two)
+        sizes = Concat<axis=0>(leading, size)
+        y = Resize<mode="linear">(x, "", "", sizes)
+    }"""
+    model = proto(text, {"zero": [0], "two": [2], "size": [20, 30]}, opset=13)
+    result = onnxfit.convert(model)
+    assert (result.opset, op_counts(result.model)) == (18, {"Resize": 1})
+    assert onnxfit.convert(model, opset=13).opset == 13

@@ -21,17 +21,17 @@ from onnxfit.targets import Profile
 from onnxfit.verify.bench import Bench
 from onnxfit.verify.cases import Answers
 from onnxfit.verify.examine import CPU
+from onnxfit.verify.reference import TOLERANCES
 from onnxfit.verify.samples import gather_samples, pair_state
 from onnxfit.verify.stand_ins import has_randomness
 from onnxfit.version import __version__
 
 PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
-_TOLERANCES = {None: 1e-4, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 5e-2}
 
 
 def default_tolerance(*narrow_types: ir.DataType | None) -> float:
     """Return the tolerance of the coarsest of these types. None stands for float32."""
-    return max(_TOLERANCES[dtype] for dtype in narrow_types)
+    return max(TOLERANCES[(dtype or ir.DataType.FLOAT).numpy().name] for dtype in narrow_types)
 
 
 def open_bench(source: Source, workspace: Workspace, tolerance: float) -> Bench:

@@ -35,7 +35,23 @@ from onnxfit.verify.samples import probe_samples
 
 def convert(given: object, output: PathLike | None, workspace: Workspace) -> Result:
     """Convert a source. A result that is not ``ok`` has problems, and wrote nothing."""
-    options, profile = workspace.options, load_profile(workspace.options.target)
+    profile = load_profile(workspace.options.target)
+    result = _convert(given, output, workspace, profile, fold_affine=True)
+    if profile.rounds_float32 and not all(output.ok for output in result.outputs):
+        # With nothing wider to move to, the only other plan is to round where the source does.
+        unfolded = _convert(given, output, workspace, profile, fold_affine=False)
+        return unfolded if unfolded.ok else result
+    return result
+
+
+def _convert(
+    given: object,
+    output: PathLike | None,
+    workspace: Workspace,
+    profile: Profile,
+    fold_affine: bool,
+) -> Result:
+    options = workspace.options
     source_path = Path(given) if isinstance(given, str | os.PathLike) else None
     path = choose_output(source_path, output, _label(options, profile))
     writes_ir = path is not None and path.suffix.lower() == ".xml"
@@ -51,7 +67,7 @@ def convert(given: object, output: PathLike | None, workspace: Workspace) -> Res
 
     # 2 to 4. Move to the working opset, simplify, and legalise for the target.
     dtype = choose_type(model, options, profile)
-    ports = prepare(source, options, profile, dtype)
+    ports = prepare(source, options, profile, dtype, fold_affine)
     narrow = dtype if dtype in NARROW else None
 
     destination = path or workspace.scratch / "result" / "model.onnx"

@@ -22,6 +22,7 @@ from onnxfit.legalize.tuning import tune
 from onnxfit.options import Options
 from onnxfit.precision.slots import Slots, narrow_slots
 from onnxfit.simplify import simplify
+from onnxfit.simplify.resize import opset_for_resizes
 from onnxfit.targets import Profile, load_profile
 
 _BFLOAT16_OPSETS = (13, 14, 16, 22)
@@ -44,16 +45,15 @@ def choose_type(model: ir.Model, options: Options, profile: Profile) -> ir.DataT
 
 
 def prepare(
-    source: Source, options: Options, profile: Profile, dtype: ir.DataType | None
+    source: Source, options: Options, profile: Profile, dtype: ir.DataType | None, fold_affine: bool
 ) -> dict[str, ir.DataType]:
     """Edit the source's graph in place, and return the type that each float port is to have."""
     model, notes = source.model, source.notes
     notes += dict.fromkeys(f"Mended: {mend.cause} ({mend.done})." for mend in source.mends[:8])
     if (dtype in NARROW or model.ir_version < 4) and weights_out_of_ports(model):
         notes.append("The weights were also listed as inputs, and are now constants.")
-    if (
-        changes := change_ports(model, options, source.quantization, source.state)
-    ) and source.reference:
+    changes = change_ports(model, options, source.quantization, source.state)
+    if changes and source.reference:
         source.reference = ChangedReference(source.reference, changes)
     fix_shapes(model, options.shape)
     ports = port_types(model, options, dtype if dtype in NARROW else narrow_compute_type(model))
@@ -69,10 +69,15 @@ def prepare(
     elif dtype == ir.DataType.BFLOAT16:
         notes += _raise_opset_for_bfloat16(model, profile)
     options.progress("simplifying")
-    simplify(model)
+    simplify(model, fold_affine=fold_affine)
+    present, wanted = model.opset_imports[""], opset_for_resizes(model)
+    if options.opset is None and present < wanted <= profile.max_opset:
+        notes.append(f"Moved from opset {present} to {wanted}, where each Resize is one node.")
+        move_to_opset(model, wanted)
+        simplify(model, fold_affine=fold_affine)
     if lowered := legalize(model, profile, planned=dtype in NARROW):
         notes += lowered
-        simplify(model, fuse=False)
+        simplify(model, fuse=False, fold_affine=fold_affine)
     notes += tune(model, profile)  # Last, since simplifying would undo some of it.
     return ports
 

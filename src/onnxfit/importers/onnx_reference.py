@@ -16,8 +16,8 @@ from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.legalize import misfits
 from onnxfit.options import listing
-from onnxfit.runtimes.ort import OnnxRuntime, OrtSession
-from onnxfit.runtimes.session import Feed
+from onnxfit.runtimes.ort import OnnxRuntime
+from onnxfit.runtimes.session import ClosingSession, Feed
 from onnxfit.targets import load_profile
 from onnxfit.verify.cases import as_type
 from onnxfit.verify.compare import measure
@@ -36,7 +36,7 @@ class OnnxReference:
         self._runtime, self._is_random = runtime, has_randomness(model)
         self._is_quantized = any(node.op_type in _QUANTIZERS for node in all_nodes(model.graph))
         self._types = {name_of(port): port.dtype for port in model.graph.inputs}
-        self._sessions: list[OrtSession] = []
+        self._sessions: list[ClosingSession] = []
         self.notes: list[str] = []
         self.unrunnable: frozenset[str] = frozenset()
         self.refusal: str | None = None
@@ -68,7 +68,7 @@ class OnnxReference:
         for session in self._sessions:
             session.close()
 
-    def _run(self, session: OrtSession, feed: Feed) -> Feed:
+    def _run(self, session: ClosingSession, feed: Feed) -> Feed:
         if self._is_random:
             session.close()  # Only a fresh session starts its generators from their seeds.
         return session.run(

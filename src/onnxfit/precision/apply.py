@@ -59,7 +59,7 @@ def _clamp(value: ir.Value, dtype: ir.DataType) -> None:
     assert tensor is not None
 
     def clamped() -> Array:
-        values = np.clip(tensor.numpy(), -bounds.largest / 2, bounds.largest)
+        values: Array = np.clip(tensor.numpy(), -bounds.largest / 2, bounds.largest)
         is_epsilon = values.size == 1 and 0 < values.item() < bounds.tiniest
         return np.full_like(values, bounds.tiniest) if is_epsilon else values
 

@@ -61,7 +61,7 @@ def _residual_streams(
 
 def _writer(value: ir.Value | None) -> list[ir.Value]:
     """Return the values from one back to the product that made it, past a bias or a gain."""
-    path = []
+    path: list[ir.Value] = []
     while value is not None and (node := value.producer()) and len(path) < 4:
         path.append(value)
         if node.op_type in PRODUCTS:

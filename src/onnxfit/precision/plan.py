@@ -10,12 +10,12 @@ import onnx_ir as ir
 from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.kinds import VIEWS
+from onnxfit.graph.minimum_cut import cheapest_choice
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, subgraphs
 from onnxfit.options import matching
 from onnxfit.precision.fusions import Fusions, find_fusions
 from onnxfit.precision.meaning import Reasons, wide_by_meaning
-from onnxfit.precision.placement import cheapest_narrow
 from onnxfit.precision.ranges import bounds_of
 from onnxfit.precision.rescale import Rescale, choose_rescale, sum_peak
 from onnxfit.precision.slots import Slots, narrow_slots, takes_any_float
@@ -212,7 +212,7 @@ class Planner:
             for value, members in ends.items()
             if value in self.survey.ranges and constant_tensor(value) is None
         ]
-        return pinned | cheapest_narrow(free, ties)
+        return pinned | cheapest_choice(free, ties)
 
     def _saving(self, node: ir.Node) -> float:
         if self.profile.prefers_float32:

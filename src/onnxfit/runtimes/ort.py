@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from onnxfit.options import Limits
 from onnxfit.runtimes.child import Child
-from onnxfit.runtimes.session import Feed
+from onnxfit.runtimes.session import ClosingSession, Feed
 
 if TYPE_CHECKING:
+    import onnx
     import onnx_ir as ir
 
     from onnxfit.files.onnx_writer import WeightStore
     from onnxfit.files.skeleton import Skeleton
+
+_LONGEST_WHOLE = 8000
+"""A graph of more nodes runs in stages."""
 
 
 class OnnxRuntime:
@@ -47,7 +52,7 @@ class OnnxRuntime:
 
     def load(
         self, model: ir.Model | Skeleton, *, optimise: bool = False, title: str = "the model"
-    ) -> OrtSession:
+    ) -> ClosingSession:
         """Load a model as it is now. Unless ``optimise``, it runs as written, on mapped weights."""
         from onnxfit.files.onnx_writer import WeightStore
         from onnxfit.files.skeleton import Skeleton
@@ -55,17 +60,27 @@ class OnnxRuntime:
         if not isinstance(model, Skeleton):
             self._weights = self._weights or WeightStore(self._scratch)
             model = self._weights.skeleton(model)
-        encoded = model.proto.SerializeToString()
-        return OrtSession(self.start(), next(self._keys), encoded, str(model.root), optimise, title)
+        root = str(model.root)
+
+        def load_whole(proto: onnx.ModelProto) -> OrtSession:
+            encoded = proto.SerializeToString()
+            return OrtSession(self.start(), next(self._keys), encoded, root, optimise, title)
+
+        if len(model.proto.graph.node) <= _LONGEST_WHOLE:
+            return load_whole(model.proto)
+        from onnxfit.runtimes.stages import Stages
+
+        return Stages(model.proto, load_whole)
 
     def try_fusions(self, model: Skeleton, title: str) -> None:
         """Raise if the graph optimiser refuses a model. Its weights are left alone."""
-        encoded, stage = model.proto.SerializeToString(), f"optimising {title}"
-        self.start().call("try_fusions", stage, model=encoded, root=str(model.root))
+        if len(model.proto.graph.node) <= _LONGEST_WHOLE:
+            encoded, stage = model.proto.SerializeToString(), f"optimising {title}"
+            self.start().call("try_fusions", stage, model=encoded, root=str(model.root))
 
 
-class OrtSession:
-    """A loaded model. Leaving its ``with`` block frees it; a later run loads it again."""
+class OrtSession(ClosingSession):
+    """A loaded model. A run after it was closed loads it again."""
 
     def __init__(
         self,
@@ -79,13 +94,8 @@ class OrtSession:
         self._child, self._key, self._title = child, key, title
         self._arguments = {"model": model, "root": root, "optimise": optimise}
         self._loaded_in: int | None = None
+        self.output_types: Mapping[str, str] = {}
         self._load()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def run(self, feed: Feed) -> Feed:
         """Return every output by name. bfloat16 ones come as float32."""
@@ -100,5 +110,6 @@ class OrtSession:
         self._loaded_in = None
 
     def _load(self) -> None:
-        self._child.call("load", f"loading {self._title}", key=self._key, **self._arguments)
+        stage = f"loading {self._title}"
+        self.output_types = self._child.call("load", stage, key=self._key, **self._arguments)
         self._loaded_in = self._child.life

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, Protocol, Self
 
 Feed = dict[str, Any]
 """Values by name: arrays, or lists of them for sequences."""
@@ -11,3 +12,19 @@ Feed = dict[str, Any]
 class Session(Protocol):
     def run(self, feed: Feed) -> Feed:
         """Return every output by name."""
+
+
+class ClosingSession(ABC):
+    """A session that is freed on leaving its ``with`` block."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def run(self, feed: Feed) -> Feed: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

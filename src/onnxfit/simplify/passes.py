@@ -28,10 +28,11 @@ _LAST_TRANSPOSES: list[dict[str, Rule]] = [
 ]
 
 
-def simplify(model: ir.Model, *, fuse: bool = True) -> None:
+def simplify(model: ir.Model, *, fuse: bool = True, fold_affine: bool = True) -> None:
     """Simplify a sorted model in place, and leave its types and shapes inferred.
 
-    Without ``fuse`` no compound operator is introduced, so what was lowered stays lowered.
+    Without ``fuse`` no compound operator is introduced, so what was lowered stays lowered. Without
+    ``fold_affine`` the weights stay the source's own.
     """
     with inferred_ports(model.graph):
         # Dead readers would make values look shared.
@@ -57,7 +58,8 @@ def simplify(model: ir.Model, *, fuse: bool = True) -> None:
         # Only now is nothing in between a Conv and its neighbours.
         if apply_rules(model, {"Conv": absorb_pad}):
             sweep(model)
-        apply_rules(model, affine_rules(make_gemm=fuse))
+        if fold_affine:
+            apply_rules(model, affine_rules(make_gemm=fuse))
 
         # Last, since a sweep would undo it.
         protect_resizes(model)

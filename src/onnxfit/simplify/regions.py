@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph.constants import constant_tensor, setting
+from onnxfit.graph.minimum_cut import cheapest_choice
 from onnxfit.graph.shapes import dims, rank
-from onnxfit.precision.placement import cheapest_narrow as cheapest_true
 from onnxfit.simplify.moves import (
     QUANTIZERS,
     SOFTMAXES,
@@ -172,10 +172,10 @@ def _cheapest(nodes: list[ir.Node], ties: list[_Tie], seeds: list[ir.Node]) -> s
             ([not m if isinstance(m, bool) else m for m in members], price)
             for members, price in ties
         ]
-        most = set(nodes) - cheapest_true(nothing, opposite)
+        most = set(nodes) - cheapest_choice(nothing, opposite)
         if not most.isdisjoint(seeds):
             return most
-    return cheapest_true(nothing, ties)
+    return cheapest_choice(nothing, ties)
 
 
 def _cost(ties: list[_Tie], turned: set[ir.Node]) -> float:

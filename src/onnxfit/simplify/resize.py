@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant_tensor, operand
+from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import static_shape
 from onnxfit.graph.sizes import Dim, Element, elements, is_size, quotient, sizes
 from onnxfit.simplify.rewrite import set_input, set_setting
@@ -72,12 +73,25 @@ def _fix_size(model: ir.Model, node: ir.Node) -> bool:
         set_input(node, SCALES, builder.const(np.array(scales, np.float32)))
         set_input(node, SIZES, None)
         return True
-    resized = {axis: wanted for axis, given, wanted in _targets(node) if wanted != given}
-    if not has_axes or not resized or not all(isinstance(n, int) for n in resized.values()):
+    if not has_axes or not (resized := _constant_sizes(node)):
         return False
     set_setting(model, node, "axes", list(resized))
     set_input(node, SIZES, builder.const(np.array(list(resized.values()), np.int64)))
     return True
+
+
+def _constant_sizes(node: ir.Node) -> dict[int, Element]:
+    """Return the new size of each axis that changes, if all of those are constant."""
+    resized = {axis: wanted for axis, given, wanted in _targets(node) if wanted != given}
+    return resized if all(isinstance(size, int) for size in resized.values()) else {}
+
+
+def opset_for_resizes(model: ir.Model) -> int:
+    """Return the opset at which each Resize to a constant size is one node, once simplified."""
+    opset = model.opset_imports[""]
+    resizes = (n for n in all_nodes(model.graph) if n.op_type == "Resize" and opset < _AXES_SINCE)
+    computed = (node for node in resizes if constant_tensor(operand(node, SIZES)) is None)
+    return _AXES_SINCE if any(map(_constant_sizes, computed)) else opset
 
 
 def _exact_scale(given: Dim, wanted: Element) -> float | None:

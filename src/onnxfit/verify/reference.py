@@ -8,6 +8,9 @@ from typing import Protocol
 
 from onnxfit.runtimes.session import Feed
 
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+"""The relative error that is allowed by default, by the coarsest type that is computed in."""
+
 
 @dataclass(frozen=True)
 class Expected:

@@ -14,6 +14,8 @@ from onnxfit.graph.edit import following
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.scopes import subgraphs
 
+_BUNDLE = 256
+
 
 @dataclass(frozen=True)
 class Channel:
@@ -60,6 +62,7 @@ class _Tapper:
         nodes, values = list(graph), self.choose(graph)
         names = [name_of(value) for value in values]
         rows = [self.read(following(self.model, value, infer=False), value) for value in values]
+        rows = self._bundled(values, rows)
         for node in nodes:
             if node.op_type == "If":
                 inner, vectors = self._branches(node)
@@ -70,6 +73,21 @@ class _Tapper:
             names += inner
             rows.append(vectors)
         return names, self._joined(graph, rows)
+
+    def _bundled(
+        self, values: Sequence[ir.Value], rows: list[Sequence[ir.Value]]
+    ) -> list[Sequence[ir.Value]]:
+        """Join readings as the graph goes, so that few are alive at any point of a long one."""
+        bundles: list[Sequence[ir.Value]] = []
+        for start in range(0, len(rows), _BUNDLE):
+            some = rows[start : start + _BUNDLE]
+            makers = [value.producer() for value in values[start : start + _BUNDLE]]
+            # Only then is the last value's reading sure to come after all the others.
+            if len(some) == _BUNDLE and makers[-1] not in (None, makers[-2]):
+                b = following(self.model, some[-1][-1], infer=False)
+                some = [[b.Concat(*column, axis=0) for column in zip(*some, strict=True)]]
+            bundles += some
+        return bundles
 
     @property
     def _opset(self) -> int:

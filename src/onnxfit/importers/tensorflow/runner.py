@@ -11,10 +11,7 @@ from onnxfit.errors import MissingRuntimeError
 from onnxfit.importers.source import Workspace
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import Feed
-from onnxfit.verify.reference import Expected
-
-_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
-"""A source that computes in 16 bits is itself only this close to its float32 import."""
+from onnxfit.verify.reference import TOLERANCES, Expected
 
 
 def require_package(package: str, purpose: str) -> None:
@@ -87,7 +84,8 @@ class TensorFlowReference:
             {name: value for name, value in answer.items() if name not in self.left_out}
             for answer in self.tensorflow.ask("run", "running the source", steps=feeds)
         ]
-        rounding = max((_TOLERANCES[name] for name in self.converted.narrow), default=None)
+        # A source that computes in 16 bits is itself only this close to its float32 import.
+        rounding = max((TOLERANCES[name] for name in self.converted.narrow), default=None)
         return Expected(answers, dict.fromkeys(answers[0], rounding) if rounding else {})
 
     def versions(self) -> Mapping[str, str]:

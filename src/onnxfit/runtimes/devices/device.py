@@ -6,14 +6,14 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import ml_dtypes
 import onnx.parser
 
 from onnxfit.errors import RunnerError, UnsupportedError
 from onnxfit.runtimes.child import Child
-from onnxfit.runtimes.session import Feed
+from onnxfit.runtimes.session import ClosingSession, Feed
 
 # A provider's drivers and its float16 support show only once something runs on it.
 _TRIAL = """
@@ -59,7 +59,7 @@ class Device:
         _call(self._child, "write_ir", "writing IR", **paths)
 
 
-class Loaded:
+class Loaded(ClosingSession):
     """A model that the runtime accepted. Closing it frees it; a later run compiles it again."""
 
     def __init__(
@@ -76,12 +76,6 @@ class Loaded:
         """What ONNX Runtime gave to the CPU instead of the provider, named after its fusions."""
         self.notes: Sequence[str] = [*notes, *facts.get("notes", [])]
         """Sentences for the report."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def run(self, feed: Feed) -> Feed:
         """Return every output by name. bfloat16 ones come as float32."""

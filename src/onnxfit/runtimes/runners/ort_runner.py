@@ -29,7 +29,7 @@ def version() -> str:
     return str(ort.__version__)
 
 
-def load(key: int, model: bytes, root: str, optimise: bool) -> None:
+def load(key: int, model: bytes, root: str, optimise: bool) -> dict[str, str]:
     options = _quiet_options()
     options.add_session_config_entry(DATA_FOLDER, root)
     if not optimise:
@@ -39,6 +39,7 @@ def load(key: int, model: bytes, root: str, optimise: bool) -> None:
         options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_mem_pattern = False
     SESSIONS[key] = ort.InferenceSession(model, options, providers=[CPU])
+    return {port.name: port.type for port in SESSIONS[key].get_outputs()}
 
 
 def try_fusions(model: bytes, root: str) -> None:

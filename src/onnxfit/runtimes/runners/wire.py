@@ -27,53 +27,62 @@ def widen_bfloat16(bits: Any) -> Any:
     return (bits.ravel().astype(np.uint32) << 16).view(np.float32).reshape(bits.shape)
 
 
+class _Packer(pickle.Pickler):
+    def __init__(self, head: IO[bytes]) -> None:
+        super().__init__(head, protocol=4)
+        self.arrays: list[Any] = []
+
+    def persistent_id(self, item: Any) -> Any:
+        if not isinstance(item, (np.ndarray, np.generic)):
+            return None
+        if item.dtype.kind in "OSU":
+            return item.shape, "O", np.ravel(item).tolist()
+        self.arrays.append(np.ascontiguousarray(item).reshape(-1).view(np.uint8))
+        return item.shape, item.dtype.name, None
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, head: bytes, stream: Any) -> None:
+        super().__init__(io.BytesIO(head))
+        self._stream = stream
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"a message holds plain values only, not {name}")
+
+    def persistent_load(self, description: Any) -> Any:
+        shape, dtype, strings = description
+        if strings is not None:
+            return np.array(strings, object).reshape(shape)
+        if not hasattr(np, dtype):
+            import ml_dtypes
+
+            dtype = getattr(ml_dtypes, dtype)
+        array = np.empty(shape, dtype)
+        _fill(self._stream, array.reshape(-1).view(np.uint8).data)
+        return array
+
+
 def send(stream: IO[bytes], message: Any) -> None:
     """Write one message."""
-    arrays: list[Any] = []
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, item: Any) -> Any:
-            if not isinstance(item, (np.ndarray, np.generic)):
-                return None
-            if item.dtype.kind in "OSU":
-                return item.shape, "O", np.ravel(item).tolist()
-            arrays.append(np.ascontiguousarray(item).reshape(-1).view(np.uint8))
-            return item.shape, item.dtype.name, None
-
     head = io.BytesIO()
-    Packer(head, protocol=4).dump(message)
+    packer = _Packer(head)
+    packer.dump(message)
     stream.write(head.tell().to_bytes(8, "little") + head.getvalue())
-    for array in arrays:
+    for array in packer.arrays:
         stream.write(array.data)
     stream.flush()
 
 
 def receive(stream: Any) -> Any:
     """Read one message, or raise EOFError."""
+    size = int.from_bytes(_fill(stream, bytearray(8)), "little")
+    return _Unpacker(_fill(stream, bytearray(size)), stream).load()
 
-    def fill(buffer: Any) -> Any:
-        if stream.readinto(buffer) != len(buffer):
-            raise EOFError
-        return buffer
 
-    class Unpacker(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            raise pickle.UnpicklingError(f"a message holds plain values only, not {name}")
-
-        def persistent_load(self, description: Any) -> Any:
-            shape, dtype, strings = description
-            if strings is not None:
-                return np.array(strings, object).reshape(shape)
-            if not hasattr(np, dtype):
-                import ml_dtypes
-
-                dtype = getattr(ml_dtypes, dtype)
-            array = np.empty(shape, dtype)
-            fill(array.reshape(-1).view(np.uint8).data)
-            return array
-
-    size = int.from_bytes(fill(bytearray(8)), "little")
-    return Unpacker(io.BytesIO(fill(bytearray(size)))).load()
+def _fill(stream: Any, buffer: Any) -> Any:
+    if stream.readinto(buffer) != len(buffer):
+        raise EOFError
+    return buffer
 
 
 def serve(*functions: Callable[..., Any]) -> None:

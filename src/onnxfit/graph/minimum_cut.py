@@ -1,4 +1,7 @@
-"""Where casts go: a minimum cut between what has to be narrow and what has to be wide."""
+"""Choosing one of two sides for many things at once, by a minimum cut.
+
+It places casts between narrow and wide nodes, and Transposes between layouts.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,13 @@ from typing import TypeVar
 T = TypeVar("T", bound=Hashable)
 
 
-def cheapest_narrow(
+def cheapest_choice(
     savings: Mapping[T, float], ties: Iterable[tuple[Sequence[T | bool], float]]
 ) -> set[T]:
-    """Choose what to narrow, at the least total cost. A draw goes to wide.
+    """Choose the items that make the total cost least. In a draw an item is left out.
 
-    Leaving an item wide forgoes its saving. A tie costs its price unless all its members agree;
-    among them True stands for something narrow, and False for something wide.
+    Leaving an item out forgoes its saving. A tie costs its price unless all its members agree;
+    among them True stands for something that is chosen, and False for something that is not.
     """
     index = {item: number for number, item in enumerate(savings)}
     network = _Network(list(savings.values()))
@@ -25,12 +28,12 @@ def cheapest_narrow(
         ends = {member for member in members if isinstance(member, bool)}
         if free and len(ends) < 2:
             network.tie(free, next(iter(ends), None), price)
-    narrow = network.cut()
-    return {item for item, number in index.items() if number in narrow}
+    chosen = network.cut()
+    return {item for item, number in index.items() if number in chosen}
 
 
 class _Network:
-    """Flow runs from supplies, which pull towards narrow, to demands, which pull towards wide."""
+    """Flow runs from supplies, which pull items in, to demands, which pull them out."""
 
     def __init__(self, supplies: list[float]) -> None:
         self.balance = supplies
@@ -53,13 +56,13 @@ class _Network:
         for vertex in range(len(self.balance)):
             while self.balance[vertex] < 0 and vertex not in spent:
                 self._augment(vertex, spent)
-        narrow = {vertex for vertex, balance in enumerate(self.balance) if balance > 0}
-        pending = list(narrow)
+        chosen = {vertex for vertex, balance in enumerate(self.balance) if balance > 0}
+        pending = list(chosen)
         while pending:
-            fresh = [v for v, room in self.room[pending.pop()].items() if room and v not in narrow]
-            narrow.update(fresh)
+            fresh = [v for v, room in self.room[pending.pop()].items() if room and v not in chosen]
+            chosen.update(fresh)
             pending += fresh
-        return narrow
+        return chosen
 
     def _augment(self, demand: int, spent: set[int]) -> None:
         toward, queue = {demand: demand}, deque([demand])
@@ -89,7 +92,7 @@ class _Network:
         self.balance[demand] += amount
 
     def _gather(self, members: list[int], *, inward: bool) -> int:
-        """Add a vertex that is narrow if any member is (inward), or wide if any member is."""
+        """Add a vertex that is chosen if any member is (inward), or left out if any member is."""
         hub = len(self.balance)
         self.balance.append(0.0)
         self.room.append({})

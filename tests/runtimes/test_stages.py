@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+import onnxfit
+from onnxfit.options import Limits
+from onnxfit.runtimes.ort import OnnxRuntime
+from onnxfit.runtimes.stages import Stages
+from tests.precision import traps
+from tests.support import normal, parse, run
+
+
+@pytest.fixture
+def short_stages(monkeypatch):
+    monkeypatch.setattr("onnxfit.runtimes.ort._LONGEST_WHOLE", 2)
+    monkeypatch.setattr("onnxfit.runtimes.stages._STAGE_NODES", 2)
+    monkeypatch.setattr("onnxfit.verify.taps._BUNDLE", 2)
+
+
+def test_stages_give_what_the_whole_gives(short_stages, tmp_path):
+    text = """(float[4] x, bool flag) => (float[4] early, float[4] y) {
+        early = Add(x, w)
+        parts = SplitToSequence(early)
+        a = Relu(x)
+        b = Neg(a)
+        c = ConcatFromSequence<axis=0>(parts)
+        y = If(flag) <
+            then_branch = t() => (float[4] p) { p = Sum(a, c, w) },
+            else_branch = e() => (float[4] q) { q = Mul(b, x) }
+        >
+    }"""
+    model, feed = parse(text, {"w": normal(4, seed=1)}), {"x": normal(4), "flag": np.array(True)}
+    with OnnxRuntime(Limits(), tmp_path) as runtime, runtime.load(model) as session:
+        assert isinstance(session, Stages)
+        np.testing.assert_array_equal(list(session.run(feed).values()), run(model, feed))
+
+
+@pytest.mark.parametrize("name", ["residual_overflow", "loop_carried", "non_max_suppression"])
+def test_a_conversion_in_stages_writes_the_same_file(name, tmp_path, request):
+    source, feed = traps.save(name, tmp_path)
+    whole = onnxfit.convert(source, precision="fp16", data=feed).path.read_bytes()
+    request.getfixturevalue("short_stages")
+    assert onnxfit.convert(source, precision="fp16", data=feed).path.read_bytes() == whole
