@@ -98,8 +98,7 @@ def _convs_in_threes(model: ir.Model, profile: Profile) -> list[ir.Node]:
 
 
 def _pad_channels(model: ir.Model, node: ir.Node) -> None:
-    b, sizes = Builder(model, before=node), static_shape(node.inputs[1])
-    assert sizes is not None
+    b, sizes = Builder(model, before=node), list(static_shape(node.inputs[1]) or ())
     pads = [0] * (2 * len(sizes))
     pads[len(sizes) + 1] = -sizes[1] % 4
     for index in (0, 1):  # The simplifier folds the Pad of a constant weight.
