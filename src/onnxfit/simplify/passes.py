@@ -9,6 +9,7 @@ from onnxfit.graph.shapes import inferred_ports
 from onnxfit.simplify.activations import ACTIVATIONS
 from onnxfit.simplify.affine import affine_rules
 from onnxfit.simplify.flatten import reorder_dense_weights
+from onnxfit.simplify.half_groups import avoid_half_groups
 from onnxfit.simplify.layout import choose_layouts
 from onnxfit.simplify.norms import fuse_norms
 from onnxfit.simplify.padding import absorb_pad
@@ -60,6 +61,7 @@ def simplify(model: ir.Model, *, fuse: bool = True, fold_affine: bool = True) ->
             sweep(model)
         if fold_affine:
             apply_rules(model, affine_rules(make_gemm=fuse))
+        avoid_half_groups(model)
 
         # Last, since a sweep would undo it.
         protect_resizes(model)
