@@ -74,3 +74,16 @@ def test_integer_svdf(state_scale):
     ]
     y = net.op("SVDF", inputs, schema.SVDFOptionsT(2, RELU), net.tensor(np.int8, quant=(0.02, -20)))
     net.check(y, steps=[[integers(2, 5, seed=step)] for step in range(6)], off_by=1)
+
+
+def test_the_sum_of_an_integer_svdf_wraps_around():
+    net = Net()
+    inputs = [
+        net.input(integers(1, 5), quant=(0.02, 0)),
+        net.const(integers(16, 5), quant=(0.005, 0)),
+        net.const(integers(16, 8, dtype=np.int16), quant=(1e-3, 0)),
+        net.const(np.zeros(16, np.int32), quant=(1.0, 0)),
+        net.variable([1, 128], np.int16, (1e-5, 0)),
+    ]
+    y = net.op("SVDF", inputs, schema.SVDFOptionsT(1, RELU), net.tensor(np.int8, quant=(0.2, 0)))
+    net.check(y, steps=[[integers(1, 5, seed=step)] for step in range(12)], off_by=1)

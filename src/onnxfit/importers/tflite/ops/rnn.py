@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxfit.importers.tflite.context import Context, Value
 from onnxfit.importers.tflite.recurrence import (
     ONNX_ACTIVATIONS,
@@ -23,6 +25,8 @@ from onnxfit.importers.tflite.recurrence import (
     write_state,
 )
 from onnxfit.importers.tflite.registry import builtin
+
+_SUM_STEPS = 2**32
 
 
 class _Layer(NamedTuple):
@@ -129,8 +133,21 @@ def svdf(
     is_integer = x.tensor.is_quantized
     if bias := operands.get(3):
         y = b.Add(y, stack(b, [bias], [state.scale * time.scale] if is_integer else None))
+    if not is_integer:
+        return b.activation(y, fused_activation_function)
     # The integer kernel leaves its ReLU to the range of the output's type.
-    return y if is_integer else b.activation(y, fused_activation_function)
+    return _wrapped(b, y, state, time, rank)
+
+
+def _wrapped(b: Context, total: Value, state: Operand, time: Operand, rank: int) -> Value:
+    """Products of two 16-bit numbers can overflow the kernel's 32-bit sum, which wraps around."""
+    if (weights := time.tensor.data) is None:
+        return total
+    heaviest = np.abs(weights.numpy().astype(np.int64)).sum(axis=1).max(initial=0) * rank
+    if heaviest * state.tensor.dtype.max < _SUM_STEPS // 2:
+        return total
+    period = float(state.scale * time.scale) * _SUM_STEPS
+    return b.Sub(total, b.Mul(b.Round(b.Div(total, period)), period))
 
 
 def _as_held(b: Context, value: Value, state: Operand) -> Value:
