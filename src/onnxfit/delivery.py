@@ -29,6 +29,8 @@ from onnxfit.verify.judge import Verdict
 from onnxfit.verify.trace import Tracer
 from onnxfit.version import __version__
 
+_FAR_OFF = 20
+"""Past this many tolerances, it is worth a run to see that a search could help at all."""
 _PLAINLY_WRONG = 0.25
 """No tolerance is suggested for an error this large."""
 _WIDER_RANGE = "--precision bf16 has float32's range"
@@ -47,6 +49,7 @@ class Delivery:
     """None under ``--no-verify``."""
     files: list[Path] = field(default_factory=list)
     """Those of the latest draft."""
+    _float32_fails: bool | None = None
 
     def deliver(
         self, plan: Plan, planner: Planner | None, seen: Observations
@@ -62,9 +65,18 @@ class Delivery:
                 f" The first value that diverges is {value.name!r}, which overflows."
             )
             return plan, found, [Problem(name_of(value), cause, _WIDER_RANGE)]
-        if planner is not None and not planner.profile.rounds_float32:
+        is_hopeless = found.worst.excess > _FAR_OFF and self.float32_fails()
+        if planner is not None and not planner.profile.rounds_float32 and not is_hopeless:
             plan, found = self._improve(self.examiner, planner, plan, found)
         return plan, found, [] if found.worst.excess <= 1 else [self._explain(found.worst, seen)]
+
+    def float32_fails(self) -> bool:
+        """Say whether the model is out of tolerance before anything is narrowed."""
+        assert self.examiner is not None
+        if self._float32_fails is None:
+            verdict = self.examiner.judge(self.examiner.bench.on_cpu(self.baseline))
+            self._float32_fails = verdict.excess > 1
+        return self._float32_fails
 
     def trace(self, found: Examination | None, seen: Observations) -> Mapping[str, float]:
         """Return the error of every value, if there is a page to plot it on."""

@@ -22,7 +22,7 @@ from onnxfit.precision.observe import Observations, observe
 from onnxfit.precision.plan import Plan, Planner
 from onnxfit.precision.ranges import Range
 from onnxfit.precision.survey import scan_weights, survey
-from onnxfit.prepare import choose_type, prepare
+from onnxfit.prepare import Rewrites, choose_type, prepare
 from onnxfit.report import records
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
@@ -36,11 +36,10 @@ from onnxfit.verify.samples import probe_samples
 def convert(given: object, output: PathLike | None, workspace: Workspace) -> Result:
     """Convert a source. A result that is not ``ok`` has problems, and wrote nothing."""
     profile = load_profile(workspace.options.target)
-    result = _convert(given, output, workspace, profile, fold_affine=True)
-    if profile.rounds_float32 and not all(output.ok for output in result.outputs):
-        # With nothing wider to move to, the only other plan is to round where the source does.
-        unfolded = _convert(given, output, workspace, profile, fold_affine=False)
-        return unfolded if unfolded.ok else result
+    result, cure = _convert(given, output, workspace, profile, "all")
+    if cure is not None:
+        second, _ = _convert(given, output, workspace, profile, cure)
+        return second if second.ok else result
     return result
 
 
@@ -49,8 +48,9 @@ def _convert(
     output: PathLike | None,
     workspace: Workspace,
     profile: Profile,
-    fold_affine: bool,
-) -> Result:
+    rewrites: Rewrites,
+) -> tuple[Result, Rewrites | None]:
+    """Return the result and, if it is out of tolerance, the fewer rewrites that might not be."""
     options = workspace.options
     source_path = Path(given) if isinstance(given, str | os.PathLike) else None
     path = choose_output(source_path, output, _label(options, profile))
@@ -67,7 +67,7 @@ def _convert(
 
     # 2 to 4. Move to the working opset, simplify, and legalise for the target.
     dtype = choose_type(model, options, profile)
-    ports = prepare(source, options, profile, dtype, fold_affine)
+    ports = prepare(source, options, profile, dtype, rewrites)
     narrow = dtype if dtype in NARROW else None
 
     destination = path or workspace.scratch / "result" / "model.onnx"
@@ -109,12 +109,17 @@ def _convert(
             notes=[*source.notes, *notes, *(found.notes if found else [])],
         )
         result = _with_evidence(result, bench, found, seen)
-        if not files:
-            return result
-        if path is None:
-            return replace(result, model=onnx.load(files[0]))
-        protected = [*source.paths, *filter(None, [source_path])]
-        return replace(result, files=publish(files, path.parent, protected))
+        if not all(record.ok for record in result.outputs):
+            # Float32 itself can be chaotic, so that even an exact rewrite's last bit shows. And a
+            # device with nothing wider has only one other plan: to round where the source does.
+            is_chaotic = delivery.float32_fails()
+            return result, "none" if is_chaotic else "unfolded" if profile.rounds_float32 else None
+        if files and path is None:
+            result = replace(result, model=onnx.load(files[0]))
+        elif files and path is not None:
+            protected = [*source.paths, *filter(None, [source_path])]
+            result = replace(result, files=publish(files, path.parent, protected))
+        return result, None
 
 
 def _label(options: Options, profile: Profile) -> str | None:

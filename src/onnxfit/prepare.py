@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError
 from onnxfit.graph.floats import FLOAT, NARROW, narrow_compute_type, tensor_type, widen
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.importers.source import Source
-from onnxfit.job import PRECISIONS
+from onnxfit.job import PRECISIONS, adapt_ports
 from onnxfit.legalize import legalize, misfits
 from onnxfit.legalize.opsets import move_to_opset
-from onnxfit.legalize.ports import (
-    ChangedReference,
-    change_ports,
-    fix_shapes,
-    port_types,
-    weights_out_of_ports,
-)
+from onnxfit.legalize.ports import fix_shapes, port_types, weights_out_of_ports
 from onnxfit.legalize.tuning import tune
 from onnxfit.options import Options
 from onnxfit.precision.slots import Slots, narrow_slots
 from onnxfit.simplify import simplify
 from onnxfit.simplify.resize import opset_for_resizes
 from onnxfit.targets import Profile, load_profile
+
+Rewrites = Literal["all", "unfolded", "none"]
+"""How far to simplify. ``unfolded`` leaves the weights as the source has them."""
 
 _BFLOAT16_OPSETS = (13, 14, 16, 22)
 """Where operators gained bfloat16: most at 13, and the convolutions and recurrent ones at 22."""
@@ -45,16 +44,18 @@ def choose_type(model: ir.Model, options: Options, profile: Profile) -> ir.DataT
 
 
 def prepare(
-    source: Source, options: Options, profile: Profile, dtype: ir.DataType | None, fold_affine: bool
+    source: Source,
+    options: Options,
+    profile: Profile,
+    dtype: ir.DataType | None,
+    rewrites: Rewrites,
 ) -> dict[str, ir.DataType]:
     """Edit the source's graph in place, and return the type that each float port is to have."""
     model, notes = source.model, source.notes
     notes += dict.fromkeys(f"Mended: {mend.cause} ({mend.done})." for mend in source.mends[:8])
     if (dtype in NARROW or model.ir_version < 4) and weights_out_of_ports(model):
         notes.append("The weights were also listed as inputs, and are now constants.")
-    changes = change_ports(model, options, source.quantization, source.state)
-    if changes and source.reference:
-        source.reference = ChangedReference(source.reference, changes)
+    adapt_ports(source, options)
     fix_shapes(model, options.shape)
     ports = port_types(model, options, dtype if dtype in NARROW else narrow_compute_type(model))
     if dtype == FLOAT or (dtype and not _has_narrow_sequence_port(model)):
@@ -66,9 +67,17 @@ def prepare(
                 f" not --opset {options.opset}"
             )
         move_to_opset(model, options.opset)
+    elif source.refusal and model.opset_imports[""] > (newest := load_profile("cpu").max_opset):
+        notes.append(f"Moved to opset {newest}, the newest that ONNX Runtime reads.")
+        move_to_opset(model, newest)
     elif dtype == ir.DataType.BFLOAT16:
         notes += _raise_opset_for_bfloat16(model, profile)
+    if rewrites == "none":
+        notes.append("The graph is not simplified, since that moved its outputs too far.")
+        notes += legalize(model, profile, planned=dtype in NARROW)
+        return ports
     options.progress("simplifying")
+    fold_affine = rewrites == "all"
     simplify(model, fold_affine=fold_affine)
     present, wanted = model.opset_imports[""], opset_for_resizes(model)
     if options.opset is None and present < wanted <= profile.max_opset:

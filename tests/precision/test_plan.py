@@ -186,3 +186,16 @@ def test_an_unknown_operator_stays_as_it_is_between_casts():
     assert result.evidence == "partial"
     assert result.outputs[0].name == "mystery (input 0)"
     assert any("Mystery" in note for note in result.notes)
+
+
+def test_layers_that_set_an_accumulated_phase_keep_all_their_digits():
+    text = """(float[2048,16] x) => (float[2048,16] y) {
+        [pitch] frequency = MatMul(x, predictor)
+        phase = CumSum(frequency, axis)
+        wave = Sin(phase)
+        [decoder] y = MatMul(wave, w)
+    }"""
+    weights = {"predictor": normal(16, 16), "w": normal(16, 16, seed=1), "axis": np.array(0)}
+    result = half(proto(text, weights), verify=False)
+    assert "phase" in reasons(result)["pitch"]
+    assert node_types(result)["decoder"] == "float16"

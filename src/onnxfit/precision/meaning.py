@@ -168,14 +168,21 @@ def _guard_small_values(survey: Survey, reasons: Reasons) -> None:
 
 
 def _exact_cones(survey: Survey) -> Reasons:
-    """Follow each exact use back to the learned layers, or through them if it decides a size."""
+    """Follow each exact use back to the learned layers, or through them if no error is small."""
     uses = list(_exact_uses(survey))
-    sizing = _deciding_sizes(survey.nodes)
-    deep = _cone(survey, [use for use in uses if use[0] in sizing], through_layers=True)
-    if survey.work and all(node in deep for node in survey.work):
-        deep = {}  # The model's whole job is that size; the search sees whether it holds.
-    sized = "it decides a size, which one rounding could change"
-    return dict.fromkeys(deep, sized) | _cone(survey, uses, through_layers=False)
+    shallow, sizing = _cone(survey, uses, through_layers=False), _deciding_sizes(survey.nodes)
+    waves = _cone(survey, [u for u in uses if u[0].op_type in ("Sin", "Cos")], through_layers=False)
+    sums = [(node, _floats(node), "", True) for node in waves if node.op_type == "CumSum"]
+    deep: Reasons = {}
+    for reason, origins in (
+        ("it sets a frequency, whose error adds up in the phase", sums),
+        ("it decides a size, which one rounding could change", [u for u in uses if u[0] in sizing]),
+    ):
+        cone = _cone(survey, origins, through_layers=True)
+        # If that is the model's whole job, it is left to the search to see whether it holds.
+        if not survey.work or any(node not in cone for node in survey.work):
+            deep |= dict.fromkeys(cone, reason)
+    return deep | shallow
 
 
 def _exact_uses(survey: Survey) -> Iterator[tuple[ir.Node, Sequence[ir.Value], str, bool]]:
