@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -34,7 +33,6 @@ _LIMITS = {
     "Exp": (0,),
 }
 _SATURATION = 0.01
-_SIGMOID_NOISE = 2.0**-22
 _TRANSPARENT = REARRANGERS | {"Cast", "QuantizeLinear", "DequantizeLinear"}
 
 
@@ -54,16 +52,10 @@ class Witnesses:
             return False
         limits = _LIMITS[self.activation.op_type]
         gaps = np.minimum.reduce([np.abs(expected.astype(np.float32) - at) for at in limits])
+        if self.activation.op_type == "Sigmoid":  # A blank mask still has a few faint specks.
+            return bool(np.sqrt(np.mean(np.square(gaps))) <= _SATURATION)
         # Small values out of Relu or Exp are a small signal, not a saturated one.
         return bool(gaps.max() <= (_SATURATION if len(limits) > 1 else 1e-6))
-
-    def without_kernel_noise(self, actual: Any, expected: Array) -> Any:
-        """Sigmoid kernels are accurate in absolute terms only, which shows in a faint output."""
-        if self.activation is None or self.activation.op_type != "Sigmoid":
-            return actual
-        if np.shape(actual) != expected.shape or expected.dtype != np.float32:
-            return actual
-        return np.where(np.abs(actual - expected) <= _SIGMOID_NOISE, expected, actual)
 
 
 def find_witnesses(graph: ir.Graph) -> tuple[dict[str, Witnesses], list[ir.Node]]:

@@ -46,6 +46,13 @@ def upsampler(dynamic=(), quantized=False, convolves=True):
     return net
 
 
+def test_an_all_but_blank_mask_is_held_to_the_span_of_its_sigmoid(convert):
+    net, logits = Net(), normal(100_000, std=0.1) - 9
+    logits[0] = -4
+    net.returns(net.op("LOGISTIC", [net.input(logits, name="x")]))
+    assert convert(net, data={"x": logits})[0].ok
+
+
 @pytest.mark.parametrize(("layout", "transposes"), [("source", 2), ("nchw", 0)])
 def test_transposes_are_left_only_at_the_ports(convert, layout, transposes):
     result, model = convert(upsampler(), layout=layout)
