@@ -47,6 +47,7 @@ def _source(model: Model, part: Part, translation: Translation) -> Source:
         name: (float(tensor.quantization.scale), int(tensor.quantization.zero_point))
         for name, tensor in {**part.inputs, **part.outputs}.items()
         if tensor.is_quantized and tensor.quantization and not tensor.quantization.scale.ndim
+        if name in part.outputs or tensor.type != "INT32"  # Nothing quantises to that.
     }
     properties, notes = read_metadata(model, part)
     translation.model.metadata_props.update(properties)

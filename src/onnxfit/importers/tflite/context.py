@@ -212,11 +212,17 @@ class Context(Builder):
             return value
         if value.dtype == INT64:  # The bias beside 16-bit activations, which ONNX has no type for.
             return self.Mul(self.cast(value, FLOAT), quantization.scale)
+        if value.dtype == INT32 and quantization.zero_point.any():  # ONNX allows it none.
+            steps = self.Sub(value, quantization.zero_point.astype(np.int32))
+            return self.Mul(self.cast(steps, FLOAT), quantization.scale)
         return self._quantizing("DequantizeLinear", value, quantization, value.dtype)
 
     def quantize(self, value: Value, tensor: Tensor) -> Value:
         """Turn real numbers into the stored form of a quantised tensor."""
         assert tensor.quantization is not None
+        if tensor.dtype == INT32:  # QuantizeLinear stops at 16 bits.
+            steps = self.cast(self.Round(self.Div(value, tensor.quantization.scale)), INT32)
+            return self.Add(steps, tensor.quantization.zero_point.astype(np.int32))
         return self._quantizing("QuantizeLinear", value, tensor.quantization, tensor.dtype)
 
     def real(self, value: Value, tensor: Tensor) -> Value:

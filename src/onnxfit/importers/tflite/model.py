@@ -55,6 +55,8 @@ class Tensor:
     data: ir.TensorProtocol | None = None
     """A constant's contents. Sparse ones read as dense."""
     is_variable: bool = False
+    is_requantized: bool = False
+    """Whether a QUANTIZE reads or writes it, so that its scale counts whatever its type."""
 
     @property
     def dtype(self) -> ir.DataType:
@@ -68,8 +70,9 @@ class Tensor:
 
     @property
     def is_quantized(self) -> bool:
-        """Whether it is a narrow integer with a scale. A bias of 32 or 64 bits does not count."""
-        return self.quantization is not None and self.type in _QUANTIZED_TYPES
+        """Whether it is an integer with a scale. A bias of 32 or 64 bits does not count."""
+        has_scale = self.quantization is not None
+        return has_scale and (self.type in _QUANTIZED_TYPES or self.is_requantized)
 
     def has_scale_of(self, other: Tensor) -> bool:
         """Say whether equal stored values stand for equal numbers in both."""

@@ -148,6 +148,9 @@ class _Reader:
         ]
         operator = Operator(name, inputs, self._listed(table, 2, tensors), is_custom=is_custom)
         operator.intermediates = self._listed(table, 8, tensors)
+        if name == "QUANTIZE":
+            for tensor in filter(None, (*inputs, *operator.outputs)):
+                tensor.is_requantized = True
         if is_custom:
             offset = table.number(9, "Q")
             start, size = (offset, table.number(10, "Q")) if offset > 1 else table.span(5)

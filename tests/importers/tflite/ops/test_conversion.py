@@ -38,6 +38,14 @@ def test_requantize(source, target):
     net.check(net.op("QUANTIZE", [x], None, net.tensor(target, None, SCALES[target])), off_by=1)
 
 
+@pytest.mark.parametrize("zero_point", [0, 500])
+def test_requantize_to_32_bits_and_back(zero_point):
+    net, narrow = Net(), SCALES[np.int16]
+    x = net.input(integers(50, dtype=np.int16), quant=narrow)
+    wide = net.op("QUANTIZE", [x], None, net.tensor(np.int32, None, (narrow[0] / 3, zero_point)))
+    net.check(wide, net.op("QUANTIZE", [wide], None, net.tensor(np.int16, None, narrow)), off_by=1)
+
+
 @pytest.mark.parametrize(("low", "high", "bits"), [(-1.1, 2.3, 8), (0.5, 3.0, 4), (-6, -1, 16)])
 def test_fake_quant(low, high, bits):
     check_op("FAKE_QUANT", [normal(60, std=2)], options=schema.FakeQuantOptionsT(low, high, bits))
