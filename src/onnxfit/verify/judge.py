@@ -113,8 +113,6 @@ def _compare_outputs(
                     finding.moved |= movement.moved(name, wanted) or expected.proven
                     rivals = [wanted, *(other[step][name] for other in expected.alternatives)]
                     got, behind = outputs.get(name), witnesses.get(name)
-                    if behind:
-                        got = behind.without_kernel_noise(got, wanted)
                     results = [_measure(bench, name, got, each, expected) for each in rivals]
                     result = min(results, key=lambda each: each.excess(finding.tolerance))
                     if behind and name not in bench.zero_points and behind.is_saturated(wanted):
