@@ -158,3 +158,20 @@ def test_a_resize_to_a_constant_size_takes_the_opset_that_makes_it_one_node():
     result = onnxfit.convert(model)
     assert (result.opset, op_counts(result.model)) == (18, {"Resize": 1})
     assert onnxfit.convert(model, opset=13).opset == 13
+
+
+def test_samples_and_shapes_may_be_in_the_sources_layout_or_the_results():
+    text = """(float[N,6,8,3] x) => (float[N,2,6,8] y) {
+        planes = Transpose<perm=[0,3,1,2]>(x)
+        y = Conv(planes, w)
+    }"""
+    model, x = proto(text, {"w": normal(2, 3, 1, 1)}), normal(1, 6, 8, 3)
+    results = [
+        onnxfit.convert(
+            model, layout="nchw", precision="fp16", data={"x": each}, shape={"x": each.shape}
+        )
+        for each in (x, x.transpose(0, 3, 1, 2))
+    ]
+    assert results[0].outputs == results[1].outputs
+    assert results[0].model == results[1].model
+    assert onnxfit.check(results[0].model, model, data={"x": x}).ok

@@ -130,3 +130,17 @@ def test_help_imports_no_runtime():
     assert "--precision" in done.stdout
     assert "onnxfit.cli" in imported
     assert not imported & {"numpy", "onnx", "onnxruntime", "ai_edge_litert", "tensorflow"}
+
+
+def test_a_closed_pipe_changes_nothing(tmp_path):
+    arguments = [sys.executable, "-m", "onnxfit", "convert", dense_model(tmp_path), "--json"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_value_too_large_to_compute_is_refused_before_it_is_tried(tmp_path, capsys):
+    text = "(float[1] x) => (float[1,1] y) { c = Expand(x, sizes) y = ReduceSum(c) }"
+    source = save(tmp_path, text, {"sizes": np.array([10**6, 10**7])})
+    status, _, err = command(capsys, "convert", source)
+    assert (status, "'c' alone takes" in err) == (1, True)

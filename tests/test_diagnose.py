@@ -93,3 +93,51 @@ def test_our_own_results_pass(tmp_path, name):
         onnxfit.convert(source, precision="fp16", data=feed).path, source, data=feed
     )
     assert (result.ok, result.evidence) == (True, "simulated")
+
+
+def small(body):
+    return proto(f"(float[4] x) => (float[4] y) {{ {body} }}")
+
+
+@pytest.mark.parametrize(
+    ("body", "found"),
+    [
+        ("a = Add(x, y) y = Relu(a)", ["cycle"]),
+        ("a = Add(x, p) y = Add(a, q)", ["'p', which nothing", "'q', which nothing"]),
+        ("a = Neg(x) a = Abs(x) y = Relu(a)", ["'a' is declared twice"]),
+        ("y = Relu<slope=1>(x)", ["slope"]),
+    ],
+)
+def test_an_unsound_graph_is_listed_by_check_and_refused_by_convert(body, found):
+    result = onnxfit.check(small(body))
+    assert (result.ok, len(result.problems)) == (False, len(found))
+    assert all(words in causes(result) for words in found)
+    with pytest.raises(onnxfit.GraphError, match=found[0]):
+        onnxfit.convert(small(body))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Neg(x) a = Abs(a) y = Neg(a)",
+        "y = Neg(a) a = Abs(x) a = Abs(x)",
+        "y = Abs(x) y = Neg(y)",
+    ],
+)
+def test_a_name_declared_twice_is_mended_where_its_meaning_is_clear(body):
+    assert "declared twice" in causes(onnxfit.check(small(body)))
+    mended = onnxfit.convert(small(body)).model
+    assert_valid(mended)
+    assert np.array_equal(run(mended, {"x": normal(4)})[0], -abs(normal(4)))
+
+
+def test_a_clamped_epsilon_is_a_problem_until_samples_show_it_harmless():
+    text = "(float[4] x) => (float[4] y) { a = Abs(x) b = Add(a, eps) y = Log(b) }"
+    source, clamped = (proto(text, {"eps": np.float32(eps)}) for eps in (1e-12, 1e-7))
+    assert "'eps' is 1e-07, and 1e-12" in causes(onnxfit.check(clamped, source))
+    assert onnxfit.check(clamped, source, data={"x": np.float32([2, 3, 4, 5])}).ok
+
+
+def test_against_follows_the_shape_that_was_fixed(tmp_path):
+    source = dense_model(tmp_path)
+    assert onnxfit.check(onnxfit.convert(source, shape={"N": 5}).path, source).ok

@@ -2,6 +2,7 @@
 
 from onnxfit.api import check, convert
 from onnxfit.errors import (
+    GraphError,
     InputError,
     InternalError,
     LimitError,
@@ -17,6 +18,7 @@ from onnxfit.report.result import Inputs, NodeRecord, OutputRecord, Problem, Res
 from onnxfit.version import __version__
 
 __all__ = [
+    "GraphError",
     "InputError",
     "Inputs",
     "InternalError",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from onnxfit import startup
 from onnxfit.errors import LimitError, OnnxfitError, OutputError, UsageError, VerificationError
+from onnxfit.files.atomic import temporary_folder
 from onnxfit.options import Keywords, Options, PathLike
 from onnxfit.report.result import Result
 from onnxfit.runtimes.ort import OnnxRuntime
@@ -59,8 +60,7 @@ def _do(
     try:
         with ExitStack() as cleanup:
             cleanup.enter_context(startup.collecting_seldom())
-            folder = tempfile.TemporaryDirectory(prefix="onnxfit-", ignore_cleanup_errors=True)
-            scratch = Path(cleanup.enter_context(folder))
+            scratch = cleanup.enter_context(temporary_folder(Path(tempfile.gettempdir())))
             runtime = cleanup.enter_context(OnnxRuntime(options.limits, scratch))
             if options.verify:
                 runtime.start()

@@ -20,6 +20,7 @@ from onnxfit.report.result import SCHEMA_VERSION, Result
 from onnxfit.report.terminal import summarise_check, summarise_conversion
 from onnxfit.report.words import printable
 from onnxfit.startup import collecting_seldom
+from onnxfit.version import __version__
 
 _INTERRUPTED = 130
 
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
         _complain(error, as_json="--json" in arguments)
         return error.exit_status
     except KeyboardInterrupt:
-        _complain(OnnxfitError("interrupted"), as_json=False)
+        _complain(OnnxfitError("interrupted"), as_json="--json" in arguments)
         return _INTERRUPTED
 
 
@@ -90,7 +91,14 @@ def _complain(error: OnnxfitError, *, as_json: bool) -> None:
     print("onnxfit: " + "\n  ".join(map(printable, str(error).split("\n"))), file=sys.stderr)
     if as_json:
         result = error.result if isinstance(error, VerificationError) else None
-        empty = {"schema_version": SCHEMA_VERSION, "ok": False, "evidence": "none", "files": []}
+        empty = {
+            "schema_version": SCHEMA_VERSION,
+            "ok": False,
+            "evidence": "none",
+            "files": [],
+            "versions": {"onnxfit": __version__},
+            "problems": [{"node": "", "cause": str(error), "fix": ""}],
+        }
         report = result.to_json() if isinstance(result, Result) else empty
         _say(json.dumps({**report, "error": str(error)}, indent=2))
 
@@ -98,7 +106,10 @@ def _complain(error: OnnxfitError, *, as_json: bool) -> None:
 def _say(text: str) -> None:
     _clear_progress()
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # The reader has gone, as `head` does. The job's status still holds.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _show_progress(stage: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,17 +12,17 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit import job
-from onnxfit.errors import RunnerError, UsageError
+from onnxfit.errors import GraphError, RunnerError, UsageError, VerificationError
 from onnxfit.files.formats import detect_format
 from onnxfit.files.onnx_writer import WeightStore, write_onnx
 from onnxfit.graph.clone import clone
-from onnxfit.graph.floats import NARROW, narrow_compute_type, widen
+from onnxfit.graph.floats import FLOATS, NARROW, narrow_compute_type, widen
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import fed_inputs
+from onnxfit.graph.scopes import all_values, fed_inputs
 from onnxfit.importers import read_source
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.legalize import misfits
-from onnxfit.legalize.ports import fix_shapes
+from onnxfit.legalize.ports import fix_shapes, port_options, take_fixed_sizes
 from onnxfit.options import Options, by_name, listing
 from onnxfit.precision.observe import Observations, observe
 from onnxfit.precision.overflow import find_overflows
@@ -29,11 +30,15 @@ from onnxfit.precision.plan import Plan
 from onnxfit.report import records, words
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
+from onnxfit.runtimes.devices import Device
 from onnxfit.targets import Profile, load_profile
 from onnxfit.verify.bench import Bench
 from onnxfit.verify.examine import CPU, Examination, Examiner, Stored
 from onnxfit.verify.trace import Tracer
 
+_MOST_ROUNDING = 0.5
+"""How far rounding can move a float16 that it does not flush to zero."""
+_EXPORT = "export or convert the model again from its source; nothing here mends this"
 _REPLAN = "onnxfit convert --precision {} keeps this in float32, best from the float32 source"
 
 
@@ -42,10 +47,22 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
     options, profile = workspace.options, load_profile(workspace.options.target)
     if isinstance(given, str | os.PathLike) and detect_format(Path(given)) != "onnx":
         raise UsageError(f"check takes an ONNX model; give {given} to convert, or to --against")
+    result = Result(
+        ok=False,
+        evidence="none",
+        source=describe_source(given),
+        target=profile.name,
+        precision="keep",
+        command=command_line("check", given, options, against=against),
+        versions=job.OWN_VERSIONS,
+    )
     notes: list[str] = []
     device = job.find_device(profile, workspace, notes)
     options.progress("reading the model")
-    own = read_source(given, workspace)
+    try:
+        own = _read(given, workspace)
+    except GraphError as error:
+        return replace(result, problems=[Problem(*f, _EXPORT) for f in error.faults.items()])
     model = own.model
     fix_shapes(model, options.shape)
     problems = [*_faults(own, profile, workspace), *_half_ports(model, options)]
@@ -54,36 +71,21 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
             notes.append(f"{misfit.cause}.")
         else:
             problems.append(Problem(misfit.node, misfit.cause, misfit.fix))
-    result = Result(
-        ok=True,
-        evidence="none",
-        source=describe_source(given),
-        target=profile.name,
+    result = replace(
+        result,
         precision=job.precision_name(narrow_compute_type(model) or ir.DataType.FLOAT),
-        command=command_line("check", given, options, against=against),
         versions=job.versions(own, workspace, device),
         opset=model.opset_imports.get(""),
         source_bytes=job.stored_bytes(None, list(own.paths)),
     )
-    if options.verify:
-        source = (
-            replace(own, model=clone(model)) if against is None else read_source(against, workspace)
-        )
-        narrow_types = (
-            narrow_compute_type(model),
-            narrow_compute_type(source.model),
-            job.device_type(profile),
-        )
-        widen(source.model)
-        fix_shapes(source.model, options.shape)
-        if mismatch := _pair_ports(model, source.model):
-            problems.append(mismatch)
-        else:
-            with job.explaining_limits(model):
-                bench = job.open_bench(source, workspace, job.default_tolerance(*narrow_types))
-                bench = replace(bench, unrunnable={*bench.unrunnable, *own.unrunnable})
-                examiner = Examiner(bench, profile, device, workspace.scratch)
-                result = _run(result, own, given, examiner, workspace)
+    if own.reference is not None:
+        source = _source(own, against, workspace)
+        try:
+            result = _compare(result, own, given, source, profile, device, workspace)
+        except VerificationError as error:
+            if not problems:
+                raise
+            notes.append(f"It was not run: {' '.join(str(error).split())}")
         notes += source.notes
     problems += result.problems
     return replace(
@@ -92,6 +94,68 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
         problems=problems,
         notes=list(dict.fromkeys([*notes, *result.notes])),
     )
+
+
+def _read(given: object, workspace: Workspace) -> Source:
+    """A model that cannot be run even in part still has its graph examined."""
+    try:
+        return read_source(given, workspace)
+    except (GraphError, VerificationError) as error:
+        unverified = replace(workspace, options=replace(workspace.options, verify=False))
+        cause = error.faults.get("") if isinstance(error, GraphError) else None
+        return replace(read_source(given, unverified), refusal=cause or str(error).splitlines()[0])
+
+
+def _source(own: Source, against: object | None, workspace: Workspace) -> Source:
+    if against is None:
+        return replace(own, model=clone(own.model))
+    source = read_source(against, workspace)
+    job.adapt_ports(source, port_options(own.model, source.model))
+    return source
+
+
+def _compare(
+    result: Result,
+    own: Source,
+    given: object,
+    source: Source,
+    profile: Profile,
+    device: Device | None,
+    workspace: Workspace,
+) -> Result:
+    types = narrow_compute_type(own.model), narrow_compute_type(source.model)
+    widen(source.model)
+    if mismatch := _pair_ports(own.model, source.model):
+        return replace(result, problems=[mismatch])
+    take_fixed_sizes(source.model, own.model)
+    with job.explaining_limits(own.model):
+        tolerance = job.default_tolerance(*types, job.device_type(profile))
+        bench = job.open_bench(source, workspace, tolerance)
+        bench = replace(bench, unrunnable={*bench.unrunnable, *own.unrunnable})
+        examiner = Examiner(bench, profile, device, workspace.scratch)
+        result = _run(result, own, given, examiner, workspace)
+    altered = list(_altered_constants(own.model, source.model))
+    if workspace.options.data:  # The user's samples have shown whether it matters.
+        return replace(result, notes=[*result.notes, *(f"{each.cause}." for each in altered)])
+    return replace(result, problems=[*result.problems, *altered])
+
+
+def _altered_constants(model: ir.Model, source: ir.Model) -> Iterator[Problem]:
+    """Converters clamp epsilons and mask values, which shows only on quiet or padded inputs."""
+    before = _float_scalars(source)
+    for name, value in _float_scalars(model).items():
+        if name in before and not math.isclose(value, before[name], rel_tol=_MOST_ROUNDING):
+            cause = f"the constant {name!r} is {value:.3g}, and {before[name]:.3g} in the source"
+            fix = "onnxfit convert keeps its meaning; --data shows if it matters on your inputs"
+            yield Problem(name, cause, fix)
+
+
+def _float_scalars(model: ir.Model) -> dict[str, float]:
+    return {
+        name_of(value): float(tensor.numpy().item())
+        for value in all_values(model.graph)
+        if (tensor := value.const_value) is not None and tensor.size == 1 and value.dtype in FLOATS
+    }
 
 
 def _faults(own: Source, profile: Profile, workspace: Workspace) -> Iterator[Problem]:
@@ -103,7 +167,10 @@ def _faults(own: Source, profile: Profile, workspace: Workspace) -> Iterator[Pro
         onnx.shape_inference.infer_shapes(skeleton.proto, check_type=True, strict_mode=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         for line in filter(None, str(error).splitlines()):
-            yield Problem("", line, "export the model again; no cast mends this")
+            yield Problem("", line, _EXPORT)
+        return
+    if own.refusal and own.reference is None:
+        yield Problem("", own.refusal, _EXPORT)
         return
     runs_on_cpu = profile.provider == CPU or profile.name == "generic"
     is_explained = own.mends or own.unrunnable or misfits(own.model, load_profile("cpu"))

@@ -1,5 +1,6 @@
 """Everything that onnxfit raises. A message names the cause and, where there is one, the cure."""
 
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -17,6 +18,20 @@ class UsageError(OnnxfitError):
 
 class InputError(OnnxfitError):
     """A model, sample or profile is missing, damaged or past a stated limit."""
+
+
+class GraphError(InputError):
+    """A file is ONNX, but its graph has no one meaning. ``check`` lists the faults as problems."""
+
+    def __init__(self, faults: Mapping[str, str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+        """Each cause by the value that it concerns, or by "" for the whole model."""
+
+    def __str__(self) -> str:
+        first, *others = self.faults.values()
+        more = f"; onnxfit check lists {len(others)} more" if others else ""
+        return f"the model is not valid ONNX: {first}{more}"
 
 
 class UnsupportedError(OnnxfitError):

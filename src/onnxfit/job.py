@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+import psutil
 
 from onnxfit.errors import LimitError, MissingRuntimeError
-from onnxfit.graph.memory import describe_peak_memory
+from onnxfit.graph.memory import describe_peak_memory, largest_value
 from onnxfit.graph.names import name_of
 from onnxfit.importers.onnx_reference import OnnxReference
 from onnxfit.importers.source import Source, Workspace
-from onnxfit.options import by_name
+from onnxfit.legalize.ports import ChangedReference, change_ports
+from onnxfit.options import Options, by_name
 from onnxfit.runtimes.devices import Device, open_device
 from onnxfit.targets import Profile
 from onnxfit.verify.bench import Bench
@@ -26,6 +28,7 @@ from onnxfit.verify.samples import gather_samples, pair_state
 from onnxfit.verify.stand_ins import has_randomness
 from onnxfit.version import __version__
 
+OWN_VERSIONS = {"onnxfit": __version__, "onnx": onnx.__version__, "numpy": np.__version__}
 PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": ir.DataType.FLOAT}
 
 
@@ -34,14 +37,27 @@ def default_tolerance(*narrow_types: ir.DataType | None) -> float:
     return max(TOLERANCES[(dtype or ir.DataType.FLOAT).numpy().name] for dtype in narrow_types)
 
 
+def adapt_ports(source: Source, options: Options) -> None:
+    """Give a source's ports the layout and the floats that the options ask for."""
+    source.changes = change_ports(source.model, options, source.quantization, source.state)
+    if source.changes and source.reference:
+        source.reference = ChangedReference(source.reference, source.changes)
+
+
 def open_bench(source: Source, workspace: Workspace, tolerance: float) -> Bench:
     """Choose the samples, and get the source's answers to them."""
     assert source.reference is not None
     options, model = workspace.options, source.model
     options.progress("running the source")
+    name, size = largest_value(model)
+    if size > max(psutil.virtual_memory().total, options.max_memory or 0):
+        raise LimitError(
+            f"running the source is past the memory limit: {name!r} alone takes"
+            f" {size / 1e9:,.1f} GB, which is more than this machine has (--no-verify runs nothing)"
+        )
     state = {**source.state, **pair_state(model, options.state)}
     answers = Answers(source.reference, state, set(source.state.values()), workspace.scratch)
-    samples = gather_samples(model, options, state, answers.ask)
+    samples = gather_samples(model, options, state, answers.ask, source.changes)
     if isinstance(source.reference, OnnxReference):
         source.reference.release()
     outputs = {name_of(port): port for port in model.graph.outputs}
@@ -78,7 +94,7 @@ def find_device(
 
 
 def versions(source: Source, workspace: Workspace, device: Device | None) -> dict[str, str]:
-    found = {"onnxfit": __version__, "onnx": onnx.__version__, "numpy": np.__version__}
+    found = dict(OWN_VERSIONS)
     if source.reference is not None:
         found |= {"onnxruntime": workspace.runtime.version(), **source.reference.versions()}
     return found | (device.versions() if device else {})

@@ -56,7 +56,7 @@ def prepare(
     if (dtype in NARROW or model.ir_version < 4) and weights_out_of_ports(model):
         notes.append("The weights were also listed as inputs, and are now constants.")
     adapt_ports(source, options)
-    fix_shapes(model, options.shape)
+    fix_shapes(model, options.shape, [name for name, c in source.changes.items() if c.transposed])
     ports = port_types(model, options, dtype if dtype in NARROW else narrow_compute_type(model))
     if dtype == FLOAT or (dtype and not _has_narrow_sequence_port(model)):
         widen(model)

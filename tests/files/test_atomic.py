@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import onnxfit
+from onnxfit.files.atomic import draft_folder
 from tests.support import dense_model
 
 posix = pytest.mark.skipif(os.name == "nt", reason="it needs POSIX limits and signals")
@@ -90,3 +91,12 @@ def test_a_signal_leaves_the_earlier_output_and_no_child(tmp_path, name):
     else:
         assert done.returncode == 130
         assert all(path.is_file() for path in tmp_path.iterdir())
+
+
+@posix
+def test_the_next_job_clears_what_a_killed_one_left_and_spares_a_live_one(tmp_path):
+    convert_in_a_process(tmp_path, "", "verifying", "os.kill(os.getpid(), signal.SIGKILL)")
+    assert list(tmp_path.glob("*.partial"))
+    with draft_folder(tmp_path / "other.onnx") as live:
+        onnxfit.convert(tmp_path / "model.onnx", verify=False)
+        assert list(tmp_path.glob("*.partial")) == [live]

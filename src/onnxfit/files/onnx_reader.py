@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,10 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxfit.errors import InputError
+from onnxfit.errors import GraphError, InputError
 from onnxfit.files import protobuf, soundness
 from onnxfit.files.external import data_file
+from onnxfit.files.redeclared import mend_redeclared
 from onnxfit.files.skeleton import ANNOTATED, Skeleton, refer
 from onnxfit.graph.scopes import all_graphs
 from onnxfit.graph.tensors import INLINE_BYTES, MappedTensor, SparseTensor
@@ -34,6 +35,8 @@ class OnnxFile:
     skeleton: Skeleton
     paths: frozenset[Path]
     """The real paths of the model's file and of its data files."""
+    redeclared: Sequence[str]
+    """The names that the file declares more than once, and ``model`` does not."""
 
 
 def read_onnx(path: Path) -> OnnxFile:
@@ -43,7 +46,10 @@ def read_onnx(path: Path) -> OnnxFile:
         proto = _parse_without_weights(path)
         soundness.check_structure(proto)
         root, paths = Path(path.resolve().anchor), _locate_tensors(proto, path)
-        return OnnxFile(_to_ir(proto, root), Skeleton(proto, root), paths)
+        redeclared = mend_redeclared(proto)
+        return OnnxFile(_to_ir(proto, root), Skeleton(proto, root), paths, redeclared)
+    except GraphError:
+        raise
     except InputError as error:
         raise InputError(f"cannot read {path.name} as ONNX: {error}") from None
     except OSError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxfit.errors import InputError, InternalError, OnnxfitError
+from onnxfit.errors import GraphError, InputError, InternalError, OnnxfitError
 from onnxfit.files.formats import detect_format
 from onnxfit.files.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_BYTES, MOST_TENSOR_BYTES
 from onnxfit.graph.tensors import SparseTensor
@@ -39,8 +39,9 @@ def check_structure(proto: onnx.ModelProto) -> None:
     _require_text(entry.domain for entry in proto.opset_import)
     _check_size(proto)
     tops: list[Scope] = [proto.graph, *proto.functions]
-    for top in tops:
-        _check_definitions(top, [])
+    if missing := sorted({name for top in tops for name in _undefined(top, [])}, key=repr):
+        _require_text(missing)
+        raise GraphError({name: f"it reads {name!r}, which nothing defines" for name in missing})
     for port in proto.graph.input:
         declared = port.type.tensor_type
         if not port.type.WhichOneof("value") or (
@@ -110,7 +111,7 @@ def explain_failure(source: object, error: Exception) -> OnnxfitError:
             onnx.shape_inference.InferenceError,
             ValueError,
         ) as fault:
-            return InputError(f"the model is not valid ONNX: {' '.join(str(fault).split())[:400]}")
+            return GraphError({"": " ".join(str(fault).split())[:400]})
     place = traceback.extract_tb(error.__traceback__)[-1]
     return InternalError(
         f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}:"
@@ -150,7 +151,7 @@ def _check_size(proto: onnx.ModelProto) -> None:
         raise InputError(f"it is past the limit of {MOST_NODES:,} nodes")
 
 
-def _check_definitions(scope: Scope, outer: list[set[str]]) -> None:
+def _undefined(scope: Scope, outer: list[set[str]]) -> Iterator[str]:
     if isinstance(scope, onnx.GraphProto):
         defined = {item.name for items in (scope.input, scope.initializer) for item in items}
         defined.update(sparse.values.name for sparse in scope.sparse_initializer)
@@ -165,11 +166,10 @@ def _check_definitions(scope: Scope, outer: list[set[str]]) -> None:
         read.update(node.input)
         words.update((node.name, node.op_type, node.domain))
     _require_text([*defined, *words])
-    if missing := read.difference(defined, *outer, [""]):
-        raise InputError(f"it reads {min(map(repr, missing))}, which nothing defines")
+    yield from read.difference(defined, *outer, [""])
     for node in scope.node:
         for body in _bodies(node):
-            _check_definitions(body, [*outer, defined])
+            yield from _undefined(body, [*outer, defined])
 
 
 def _require_text(names: Iterable[str | bytes]) -> None:

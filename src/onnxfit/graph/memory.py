@@ -6,6 +6,7 @@ import math
 
 import onnx_ir as ir
 
+from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import fed_inputs, read_values
 from onnxfit.graph.shapes import dims
 
@@ -26,7 +27,13 @@ def describe_peak_memory(model: ir.Model) -> str:
     return f"at least {size}, and more as its dynamic dimensions grow"
 
 
+def largest_value(model: ir.Model) -> tuple[str, float]:
+    """Return the name and the least bytes of the largest value that every run computes."""
+    sizes = [(name_of(value), _bytes(value)) for node in model.graph for value in node.outputs]
+    return max(sizes, key=lambda entry: entry[1], default=("", 0))
+
+
 def _bytes(value: ir.Value) -> float:
-    if value.dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED) or value.dtype is None:
+    if value.dtype is None or value.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):
         return 0
-    return math.prod(size or 1 for size in dims(value) or ()) * value.dtype.itemsize
+    return math.prod(size for size in dims(value) or () if size is not None) * value.dtype.itemsize

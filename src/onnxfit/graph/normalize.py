@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.errors import InputError
+from onnxfit.errors import GraphError, InputError
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.edit import replace_node
 from onnxfit.graph.names import make_names_unique, name_of
@@ -47,7 +47,7 @@ def sort_nodes(graph: ir.Graph) -> bool:
     try:
         graph.sort()
     except ValueError:
-        raise InputError("the graph has a cycle: a node depends on its own output") from None
+        raise GraphError({"": "the graph has a cycle: a node depends on its own output"}) from None
     return True
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxfit.errors import UsageError
+from onnxfit.errors import UnsupportedError, UsageError
 from onnxfit.files.onnx_reader import read_onnx
 from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.names import name_of
@@ -16,8 +16,10 @@ from onnxfit.graph.scopes import defined_values, fed_inputs
 from onnxfit.graph.shapes import infer_shapes
 from onnxfit.importers.onnx_reference import OnnxReference
 from onnxfit.importers.source import Source, Workspace
+from onnxfit.legalize.legacy import raise_legacy_opset
 from onnxfit.legalize.repair import Mend, repair
 from onnxfit.options import Options, listing, matching
+from onnxfit.targets.profile import NEWEST_OPSET, OLDEST_OPSET
 
 _CAST_OPSET = 13
 """For a model of other domains alone, which may still come to need a Cast."""
@@ -36,21 +38,37 @@ def import_onnx(path: Path, workspace: Workspace) -> Source:
         name for name, n in Counter(node.name for node in model.graph).items() if name and n > 1
     ]
     mends = [Mend(name or "", "another node has this name", "renamed it") for name in repeated]
+    for name in file.redeclared:
+        mends.append(Mend(name, f"{name!r} is declared twice", "gave each value one name"))
     if arrange(model):
         mends.append(Mend("", "the nodes are not in the order in which they run", "sorted them"))
+    notes = _settle_opset(model)
     mends += repair(model)
     model.opset_imports.setdefault("", _CAST_OPSET)
     infer_shapes(model)
     is_part = bool(options.inputs or options.outputs)
     if is_part:
         _take_part(model, options)
-    source = Source(model, "onnx", None, paths=file.paths, mends=mends)
+    source = Source(model, "onnx", None, notes=notes, paths=file.paths, mends=mends)
     if options.verify:
         reference = OnnxReference(workspace.runtime, model, None if is_part else file.skeleton)
         source.reference, source.unrunnable = reference, reference.unrunnable
         source.notes += reference.notes
         source.refusal = reference.refusal
     return source
+
+
+def _settle_opset(model: ir.Model) -> list[str]:
+    opset = model.opset_imports.get("", OLDEST_OPSET)
+    if opset > NEWEST_OPSET:
+        raise UnsupportedError(
+            f"the model has opset {opset}, and the installed onnx package knows those up to"
+            f" {NEWEST_OPSET}; upgrade that, or export the model at an older opset"
+        )
+    if opset >= OLDEST_OPSET:
+        return []
+    raise_legacy_opset(model)
+    return [f"Moved from opset {opset} to {OLDEST_OPSET}, the oldest that runtimes still read."]
 
 
 def _take_part(model: ir.Model, options: Options) -> None:

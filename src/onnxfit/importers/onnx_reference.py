@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxfit.errors import RunnerError, VerificationError
+from onnxfit.errors import GraphError, RunnerError, UnsupportedError, VerificationError
 from onnxfit.files.skeleton import Skeleton
 from onnxfit.graph.clone import clone
 from onnxfit.graph.floats import widen
@@ -15,6 +16,7 @@ from onnxfit.graph.names import name_of
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.legalize import misfits
+from onnxfit.legalize.opsets import move_to_opset
 from onnxfit.options import listing
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.runtimes.session import ClosingSession, Feed
@@ -25,6 +27,8 @@ from onnxfit.verify.reference import Expected
 from onnxfit.verify.stand_ins import compute_recasts, cut_before, has_randomness, seed_randomness
 
 _TITLE = "the source"
+_INVALID = ("INVALID_GRAPH", "InferenceError", "Type Error")
+"""How ONNX Runtime says that no runtime would load a model."""
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear")
 
 
@@ -84,6 +88,11 @@ class OnnxReference:
     def _load_stand_in(self, model: ir.Model) -> None:
         seed_randomness(model)
         widen(model)
+        if model.opset_imports[""] > (newest := load_profile("cpu").max_opset):
+            with contextlib.suppress(UnsupportedError):  # Then the runtime's refusal explains it.
+                lowered = clone(model)
+                move_to_opset(lowered, newest)
+                model = lowered
         model.ir_version = lowest_ir_version(model)
         self._types = {name_of(port): port.dtype for port in model.graph.inputs}
         compute_recasts(model, model.graph)
@@ -109,7 +118,9 @@ class OnnxReference:
         try:
             if model.graph.outputs:
                 self._load(model)
-        except RunnerError:
+        except RunnerError as error:
+            if any(words in str(error) for words in _INVALID):
+                raise GraphError({"": str(error)}) from None
             raise VerificationError(
                 f"{refusal}\nWith no reference the result cannot be checked;"
                 " --no-verify converts without checking."

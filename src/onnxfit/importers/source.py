@@ -13,6 +13,7 @@ from onnxfit.legalize.repair import Mend
 from onnxfit.options import Options
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.verify.reference import Reference
+from onnxfit.verify.samples.port_change import PortChange
 
 IMPORT_OPSET = 18
 
@@ -52,6 +53,8 @@ class Source:
     """The files that hold the source, where they are more than the one that was named."""
     mends: Sequence[Mend] = ()
     """What was broken in the file, and is not in ``model``."""
+    changes: Mapping[str, PortChange] = field(default_factory=dict)
+    """How ``--io`` and ``--layout`` have since changed the ports of ``model``."""
     refusal: str | None = None
     """Why ONNX Runtime does not load the file as it is."""
     unrunnable: Collection[str] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,33 +16,13 @@ from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, fed_inputs
 from onnxfit.graph.shapes import dims, infer_shapes
 from onnxfit.graph.tensors import Array
-from onnxfit.options import Options, Shapes, by_name, matching
+from onnxfit.options import Layout, Options, PortType, Shapes, by_name, matching
 from onnxfit.runtimes.session import Feed
 from onnxfit.verify.reference import Expected, Reference
+from onnxfit.verify.samples.port_change import TO_NCHW, TO_NHWC, PortChange
+from onnxfit.verify.samples.ports import fits
 
-_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 _MOST_IMAGE_CHANNELS = 4
-
-
-@dataclass(frozen=True)
-class PortChange:
-    """How a port of the result differs from the source's."""
-
-    transposed: bool = False
-    quantization: tuple[float, int, ir.DataType] | None = None
-
-    def to_source(self, array: Array) -> Array:
-        if self.quantization:
-            scale, zero_point, dtype = self.quantization
-            steps = np.rint(array.astype(np.float32) / np.float32(scale)) + zero_point
-            array = np.clip(steps, dtype.min, dtype.max).astype(dtype.numpy())
-        return np.ascontiguousarray(array.transpose(_TO_NHWC)) if self.transposed else array
-
-    def from_source(self, array: Array) -> Array:
-        if self.quantization:
-            scale, zero_point, _ = self.quantization
-            array = (array.astype(np.float32) - zero_point) * np.float32(scale)
-        return np.ascontiguousarray(array.transpose(_TO_NCHW)) if self.transposed else array
 
 
 @dataclass(frozen=True)
@@ -69,8 +49,8 @@ class ChangedReference:
         return self.inner.versions()
 
 
-def fix_shapes(model: ir.Model, shapes: Shapes) -> None:
-    """Give inputs, or named dimensions, a fixed size."""
+def fix_shapes(model: ir.Model, shapes: Shapes, transposed: Collection[str] = ()) -> None:
+    """Fix the sizes of inputs or named dimensions. ``transposed`` inputs also take NHWC sizes."""
     if not shapes:
         return
     inputs = {name_of(port): port for port in fed_inputs(model.graph)}
@@ -86,6 +66,8 @@ def fix_shapes(model: ir.Model, shapes: Shapes) -> None:
             if name in named and len(numbers) == 1:
                 sizes[name] = int(numbers[0])
             elif name in inputs:
+                if name in transposed and len(numbers) == 4 and not _allows(inputs[name], numbers):
+                    numbers = [numbers[axis] for axis in TO_NCHW]
                 _fix_input(inputs[name], [int(number) for number in numbers], sizes)
             else:
                 raise UsageError(f"--shape {name} is a dimension, and takes one number")
@@ -93,6 +75,21 @@ def fix_shapes(model: ir.Model, shapes: Shapes) -> None:
         if value.shape is not None and any(_is_named(size) for size in value.shape):
             value.shape = ir.Shape([sizes.get(str(size), size) for size in value.shape])
     infer_shapes(model)
+
+
+def take_fixed_sizes(source: ir.Model, result: ir.Model) -> None:
+    """Fix those sizes of a source's inputs that are fixed in a result."""
+    fixed = {name_of(port): dims(port) for port in fed_inputs(result.graph)}
+    for port in fed_inputs(source.graph):
+        sizes, shape = fixed.get(name_of(port)), port.shape
+        if sizes and shape is not None and len(shape) == len(sizes):
+            pairs = zip(shape, sizes, strict=True)
+            port.shape = ir.Shape([a if isinstance(a, int) or b is None else b for a, b in pairs])
+    infer_shapes(source)
+
+
+def _allows(port: ir.Value, numbers: Sequence[int]) -> bool:
+    return (declared := dims(port)) is None or fits(declared, numbers)
 
 
 def _is_named(size: int | ir.SymbolicDim) -> bool:
@@ -104,18 +101,11 @@ def _is_named(size: int | ir.SymbolicDim) -> bool:
 
 
 def _fix_input(port: ir.Value, numbers: list[int], sizes: dict[str, int]) -> None:
-    declared = dims(port)
-    if declared is not None and port.shape is not None:
-        fits = len(declared) == len(numbers) and all(
-            size in (None, number) for size, number in zip(declared, numbers, strict=True)
-        )
-        if not fits:
-            raise UsageError(
-                f"--shape gives {port.name} the shape {numbers}, and it is {port.shape}"
-            )
-        for size, number in zip(port.shape, numbers, strict=True):
-            if _is_named(size):
-                sizes.setdefault(str(size), number)
+    if not _allows(port, numbers):
+        raise UsageError(f"--shape gives {port.name} the shape {numbers}, and it is {port.shape}")
+    for size, number in zip(port.shape or (), numbers, strict=False):
+        if _is_named(size):
+            sizes.setdefault(str(size), number)
     port.shape = ir.Shape(numbers)
 
 
@@ -159,6 +149,22 @@ def change_ports(
     return changes
 
 
+def port_options(result: ir.Model, source: ir.Model) -> Options:
+    """Return the ``--io`` and ``--layout`` that gave a result its ports, as far as they show."""
+    ours = {name_of(port): port for port in (*result.graph.inputs, *result.graph.outputs)}
+    io: dict[str, PortType] = {}
+    layout: Layout = "source"
+    for theirs in (*source.graph.inputs, *source.graph.outputs):
+        if (port := ours.get(name_of(theirs))) is None:
+            continue
+        if port.dtype in FLOATS and theirs.dtype not in FLOATS:
+            io[name_of(port)] = "float32"
+        sizes, before = dims(port) or [], dims(theirs) or []
+        if len(sizes) == len(before) == 4 and sizes[1] == before[3] != sizes[3]:
+            layout = "nchw"
+    return Options(io=io, layout=layout)
+
+
 def port_types(
     model: ir.Model, options: Options, narrow: ir.DataType | None
 ) -> dict[str, ir.DataType]:
@@ -194,7 +200,7 @@ def _is_nhwc_image(port: ir.Value) -> bool:
         for node in value.consumers() if is_input else filter(None, [value.producer()]):
             if node.op_type == "Transpose":
                 return tuple(node.attributes.get_ints("perm", ())) == (
-                    _TO_NCHW if is_input else _TO_NHWC
+                    TO_NCHW if is_input else TO_NHWC
                 )
             if node.op_type in ("Conv", "ConvTranspose") or node.op_type.endswith("Pool"):
                 return False
@@ -211,13 +217,13 @@ def _is_nhwc_image(port: ir.Value) -> bool:
 def _change_input(model: ir.Model, port: ir.Value, change: PortChange) -> None:
     b = following(model, port)
     if change.transposed and port.shape is not None:
-        port.shape = ir.Shape([port.shape[axis] for axis in _TO_NCHW])
+        port.shape = ir.Shape([port.shape[axis] for axis in TO_NCHW])
     if change.quantization:
         port.type = ir.TensorType(FLOAT)
 
     def extend(value: ir.Value) -> ir.Value:
         if change.transposed:
-            value = b.Transpose(value, perm=_TO_NHWC)
+            value = b.Transpose(value, perm=TO_NHWC)
         return b.QuantizeLinear(value, *_parameters(change)) if change.quantization else value
 
     interpose(port, extend)
@@ -227,7 +233,7 @@ def _change_output(model: ir.Model, port: ir.Value, change: PortChange) -> None:
     b = Builder(model, prefix=name_of(port))
     result = b.DequantizeLinear(port, *_parameters(change)) if change.quantization else port
     if change.transposed:
-        result = b.Transpose(result, perm=_TO_NCHW)
+        result = b.Transpose(result, perm=TO_NCHW)
     port.name, result.name = result.name, port.name
     outputs = model.graph.outputs
     outputs[list(outputs).index(port)] = result

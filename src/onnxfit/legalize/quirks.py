@@ -112,9 +112,8 @@ def _reshapes_of_a_batch(model: ir.Model, profile: Profile) -> list[ir.Node]:
             return False
         return bool(target[0] == sizes[0] > 1)
 
-    has_batch = any(
-        len(s := dims(port) or ()) in (4, 5) and s[0] != 1 for port in model.graph.inputs
-    )
+    shapes = [dims(port) or [] for port in model.graph.inputs]
+    has_batch = any(len(sizes) in (4, 5) and sizes[0] != 1 for sizes in shapes)
     nodes = all_nodes(model.graph) if profile.splits_batch and has_batch else []
     return [node for node in nodes if node.op_type == "Reshape" and is_hit(node)]
 

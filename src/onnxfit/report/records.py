@@ -13,7 +13,7 @@ from onnxfit.graph.scopes import all_nodes
 from onnxfit.precision.observe import Observations
 from onnxfit.precision.plan import Plan
 from onnxfit.report.result import Inputs, NodeRecord, OutputRecord
-from onnxfit.verify.judge import Verdict
+from onnxfit.verify.findings import Verdict
 from onnxfit.verify.samples import Sample
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "OPENBLAS_NUM_THREADS": "1",  # Runners multiply nothing in numpy, and its threads spin.
 }
+# ONNX Runtime's status number, and the C++ file and function that a message came from.
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : (FAIL : )?|\S+\.(?:cc|h):\d+ [^()]*\([^()]*\) ")
 # A runner's folder goes last on the path, so that no file there hides an installed package.
 _START = (
     "import runpy, sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]];"
@@ -94,7 +97,7 @@ class Child:
                 raise MissingRuntimeError(f"{self.title} is not available: {result}")
             case "memory":
                 raise LimitError(f"{self.title} ran out of memory while {stage}")
-        raise RunnerError(f"{self.title} failed while {stage}: {result.strip()}")
+        raise RunnerError(f"{self.title} failed while {stage}: {_NOISE.sub('', result).strip()}")
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from onnxfit.errors import RunnerError
+from onnxfit.errors import RunnerError, VerificationError
 from onnxfit.options import Limits
 from onnxfit.runtimes.child import Child
 
@@ -73,7 +73,8 @@ class LiteRt:
                 yield result
         if len(failures) == len(KERNEL_SETS):
             reason = textwrap.shorten(str(failures[0]), 240)  # It repeats itself for each tensor.
-            raise RunnerError(
+            never_loads = all(self._refusals.values())  # Then no other sample would help.
+            raise (VerificationError if never_loads else RunnerError)(
                 f"none of LiteRT's kernel sets can run the source, so there is nothing to compare"
                 f" with; --no-verify converts it unchecked. {reason}"
             )

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from onnxfit.errors import RunnerError, VerificationError
+from onnxfit.errors import VerificationError
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tflite import import_tflite, layers, registry, windows
 from onnxfit.importers.tflite.context import Context
@@ -185,6 +185,6 @@ def test_a_product_that_litert_gets_wrong_is_imported_by_its_meaning(reference):
 def test_a_source_that_no_kernel_set_runs(reference):
     net = Net()
     net.returns(net.op("NEG", [net.input(normal(3), name="x")], version=99))
-    with pytest.raises(RunnerError, match=r"none of LiteRT's kernel sets.*--no-verify"):
+    with pytest.raises(VerificationError, match=r"none of LiteRT's kernel sets.*--no-verify"):
         reference(net).run([{"x": normal(3)}])
     assert reference(net, verify=False) is None

@@ -15,6 +15,7 @@ from onnxfit.errors import InputError, UsageError
 from onnxfit.options import Options
 from onnxfit.verify.samples import gather_samples
 from onnxfit.verify.samples.casting import LossError, convert
+from onnxfit.verify.samples.port_change import PortChange
 from tests.support import normal, parse
 from tests.verify.samples.trial import i64, trial
 
@@ -223,3 +224,11 @@ def test_normalisation_is_never_guessed(picture):
 def test_a_picture_needs_exactly_one_input_that_takes_it(picture, ports):
     with pytest.raises(InputError, match=r"a\.png is an image.*expects a: "):
         echo(*ports, data=picture, image="imagenet")
+
+
+def test_integers_for_a_port_that_was_quantised_are_its_steps():
+    model = parse("(float[1,3] x) => (float[1,3] y) { y = Identity(x) }")
+    changes = {"x": PortChange(quantization=(0.5, 10, DataType.UINT8))}
+    data = [{"x": np.uint8([10, 11, 14])}, {"x": np.float32([0, 0.5, 2])}]
+    samples = gather_samples(model, Options(data=data), {}, lambda sample: None, changes)
+    assert [sample.steps()[0]["x"].tolist() for sample in samples] == [[[0, 0.5, 2]]] * 2

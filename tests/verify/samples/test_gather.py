@@ -110,7 +110,7 @@ def test_a_sample_shape_must_fit(shapes):
 
 def test_when_nothing_runs_the_message_has_the_reason_and_the_cures():
     text, weights = "(float[N] x) => (float[7,11] y) { y = Reshape(x, s) }", {"s": i64(7, 11)}
-    with pytest.raises(VerificationError, match=r"(?s)--data.*--shape.*--sample-shape.*Reshape"):
+    with pytest.raises(VerificationError, match=r"(?s)Reshape.*--data.*--shape.*--sample-shape"):
         trial(text, weights)
     assert trial(text, weights, sample_shape={"N": 77}).refused == 0
 

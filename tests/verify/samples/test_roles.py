@@ -196,3 +196,8 @@ def test_sequences_and_optionals_are_made():
     result = trial(text)
     assert result.refused == 0
     assert [item.shape for item in result.values("items")[0]] == [(2,)] * 3
+
+
+def test_a_timestamp_lies_near_its_origin():
+    result = trial("(double[4] t) => (double[4] age) { age = Sub(now, t) }", {"now": 1.7e9})
+    assert all(np.abs(times - 1.7e9).max() <= 10 for times in result.values("t"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -199,17 +199,29 @@ def _stack(port: Port, array: Any) -> _Stack:
         array = list(array)
     if not (port.ranked and isinstance(array, np.ndarray)):
         return _Stack(port, [array])
+    if port.change.quantization and array.dtype.kind in "iu":  # The source's own steps.
+        array = replace(port.change, transposed=False).from_source(array)
+    layouts = [array]
+    if port.change.transposed and array.ndim >= 3:
+        layouts.append(np.moveaxis(array, -1, -3))
+    for each in layouts:
+        if (stacked := _as_samples(port, each)) is not None:
+            return _Stack(port, stacked)
+    raise _MisfitError(f"{port.name!r} has another shape")
+
+
+def _as_samples(port: Port, array: Array) -> Array | None:
     declared = [axis.declared for axis in port.axes]
     batches = [at for at, axis in enumerate(port.axes) if axis.extent is Extent.BATCH]
     batch = next((at for at in batches if declared[at] is None), 0)
     several = [array] if array.ndim and len(array) else []
     for stacked in (array[None], *several):
         if fits(declared, stacked.shape[1:]):
-            return _Stack(port, stacked)
+            return stacked
         batched = np.expand_dims(stacked, min(batch + 1, stacked.ndim))
         if fits(declared, batched.shape[1:]):
-            return _Stack(port, batched)
-    raise _MisfitError(f"{port.name!r} has another shape")
+            return batched
+    return None
 
 
 def _check_counts(stacks: Sequence[_Stack]) -> None:

@@ -17,6 +17,7 @@ from onnxfit.options import Options, listing
 from onnxfit.runtimes.session import Feed
 from onnxfit.verify.samples.conform import Given, given_samples
 from onnxfit.verify.samples.feeds import Recipe, choose_shapes, make_steps
+from onnxfit.verify.samples.port_change import PortChange
 from onnxfit.verify.samples.ports import Extent, Port, read_ports
 from onnxfit.verify.samples.recipes import Recipes, branches
 from onnxfit.verify.samples.sample import Sample
@@ -28,15 +29,22 @@ _NOTHING = Given("generated", frozenset(), dict)
 
 
 def gather_samples(
-    model: ir.Model, options: Options, state: Mapping[str, str], attempt: Attempt
+    model: ir.Model,
+    options: Options,
+    state: Mapping[str, str],
+    attempt: Attempt,
+    changes: Mapping[str, PortChange] | None = None,
 ) -> list[Sample]:
     """Return the user's samples, or else a few generated ones that the source accepts.
 
     ``attempt`` runs the source on a sample and raises ``RunnerError`` if that is refused. It has
-    succeeded exactly once on each sample that is returned, and on no other.
+    succeeded exactly once on each sample that is returned, and on no other. The user's arrays
+    may be in the form that a port has now, or had before its ``changes``.
     """
     image = None if options.image is None else Normalization.parse(options.image)
-    search = _Search(model, read_ports(model, options, state), attempt)
+    ports = read_ports(model, options, state)
+    ports = [replace(port, change=(changes or {}).get(port.name, port.change)) for port in ports]
+    search = _Search(model, ports, attempt)
     if records := find_records(options.data, fed_inputs(model.graph)):
         # Read every file before running any, so that a bad one is found at once.
         search.complete(list(given_samples(records, search.ports, image)))
@@ -70,10 +78,12 @@ class _Search:
     def _none_runs(self) -> str:
         needed = [str(port) for port in self.ports if not (port.has_default or port.is_state)]
         first, last = str(self.refusals[0]), str(self.refusals[-1])
-        reasons = last if first == last else f"first: {first}\n  last: {last}"
+        reasons = last if first == last else f"first: {first}\nlast: {last}"
+        if not needed:
+            return f"the source does not run; --no-verify converts it unchecked\n{reasons}"
         return (
-            f"the source runs on none of the inputs generated for {listing(needed)}; give it a "
-            f"sample with --data, or sizes with --shape or --sample-shape\n  {reasons}"
+            f"the source runs on none of the inputs generated for {listing(needed)}\n{reasons}\n"
+            "Give it a sample with --data, or sizes with --shape or --sample-shape."
         )
 
     def _generate_one(self, flags: Flags, like: Recipe | None) -> Recipe | None:

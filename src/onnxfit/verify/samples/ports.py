@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from numbers import Integral
 
@@ -15,6 +15,7 @@ from onnxfit.graph.constants import attribute
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims, rank
 from onnxfit.options import Options, Shapes, by_name
+from onnxfit.verify.samples.port_change import PortChange
 from onnxfit.verify.samples.roles import Kind, Role, channel_axis, read_role
 from onnxfit.verify.samples.uses import Use, find_uses
 
@@ -56,6 +57,7 @@ class Port:
     is_optional: bool
     is_state: bool
     has_default: bool
+    change: PortChange = field(default_factory=PortChange)
 
     def __str__(self) -> str:
         sizes = (a.name or "?" if a.declared is None else str(a.declared) for a in self.axes)

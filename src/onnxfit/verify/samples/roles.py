@@ -57,6 +57,7 @@ class Role:
 
 _KNOB = Role(Kind.BOUNDED, 0.6, 1.0)
 _MOST_SETTINGS = 16
+_FLOAT32_INTEGERS, _FLOAT64_INTEGERS = 2**24, 2**53
 _HUGE_PENALTY = -1000
 _ADDITIVE_PADDING = -10000.0
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
@@ -94,7 +95,18 @@ def read_role(name: str, dtype: ir.DataType, sizes: Sizes, uses: Sequence[Use]) 
         return _mask(name, uses) if padded else Role(Kind.BOUNDED)
     if dtype.is_integer():
         return _integer_role(name, dtype, sizes, uses)
+    if dtype == ir.DataType.DOUBLE and (role := _timestamp(uses)):
+        return role
     return _float_role(name, sizes, uses, count)
+
+
+def _timestamp(uses: Sequence[Use]) -> Role | None:
+    """Times and coordinates are float64 because they lie near an origin too large for float32."""
+    for use in uses:
+        origin = scalar(use.other) if use.op_type in ("Sub", "Min", "Max") else None
+        if origin is not None and _FLOAT32_INTEGERS < abs(origin) < _FLOAT64_INTEGERS:
+            return Role(Kind.BOUNDED, *use.trail.undo(origin - 10, origin + 10))
+    return None
 
 
 def _named(name: str, pattern: str) -> bool:
