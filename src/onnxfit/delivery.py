@@ -25,7 +25,7 @@ from onnxfit.report.result import Problem
 from onnxfit.runtimes.devices import Device
 from onnxfit.verify.bench import Subject
 from onnxfit.verify.examine import Examination, Examiner, Stored
-from onnxfit.verify.judge import Verdict
+from onnxfit.verify.findings import Verdict
 from onnxfit.verify.trace import Tracer
 from onnxfit.version import __version__
 

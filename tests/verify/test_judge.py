@@ -102,3 +102,18 @@ def test_a_model_that_amplifies_the_last_bit_is_converted_without_simplification
     result = onnxfit.convert(model, data={"x": normal(4, 8)})
     assert any("not simplified" in note for note in result.notes)
     assert [node.op_type for node in result.model.graph.node] == ["MatMul", "Mul", "Sin"]
+
+
+def test_a_threshold_among_values_that_underflow_is_not_a_near_tie():
+    text = """(float[4,64] x) => (bool[4,64] y) {
+        h = MatMul(x, w)
+        small = MatMul(h, faint)
+        y = Greater(small, zero)
+    }"""
+    scales = np.float32([1] * 8 + [1e-10] * 56)
+    model = proto(
+        text, {"w": normal(64, 64), "faint": normal(64, 64, seed=1) * scales, "zero": np.float32(0)}
+    )
+    feed = {"x": normal(4, 64)}
+    half = onnxfit.convert(model, precision="fp16", data=feed).model
+    assert np.mean(run_in_numpy(half, feed)[0] == run(model, feed)[0]) > 0.98

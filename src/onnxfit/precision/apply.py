@@ -18,9 +18,7 @@ from onnxfit.graph.tensors import Array, derived, recast
 from onnxfit.precision.plan import Plan
 from onnxfit.precision.ranges import bounds_of
 from onnxfit.precision.rescale import apply_rescale
-from onnxfit.precision.slots import Slots, takes_any_float
-
-_WIDE = Slots(frozenset(), frozenset())
+from onnxfit.precision.slots import WIDE, takes_any_float
 
 
 def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType]) -> ir.Model:
@@ -85,7 +83,7 @@ class _Caster:
         dtype = self._plan.dtype
         for node in list(graph):
             self._reached[graph] = node
-            slots = self._plan.narrow.get(name_of(node), _WIDE)
+            slots = self._plan.narrow.get(name_of(node), WIDE)
             for index, value in enumerate(() if takes_any_float(node) else node.inputs):
                 if value is not None and (index in slots.inputs or value in self._former):
                     wanted = dtype if index in slots.inputs else self._former[value]

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnxfit.graph.constants import constant_tensor, scalar
-from onnxfit.graph.floats import FLOAT, tensor_type
-from onnxfit.graph.kinds import VIEWS
-from onnxfit.graph.minimum_cut import cheapest_choice
+from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_values, subgraphs
 from onnxfit.options import matching
 from onnxfit.precision.fusions import Fusions, find_fusions
 from onnxfit.precision.meaning import Reasons, wide_by_meaning
+from onnxfit.precision.placement import Placement
 from onnxfit.precision.ranges import bounds_of
 from onnxfit.precision.rescale import Rescale, choose_rescale, sum_peak
 from onnxfit.precision.slots import Slots, narrow_slots, takes_any_float
 from onnxfit.precision.survey import Survey
 from onnxfit.targets import Profile
 
-_CAST_BYTES, _SAVED_BYTES = 6, 2
-"""Memory traffic for each element: of a cast, and what 16 bits save on each read or write."""
 _SMALLEST_STORED = 128
 """Fewer elements than this save less than their Cast node takes."""
 _CUDA = "CUDAExecutionProvider"
-_LARGE_TABLE = 1 << 14
 _LONG_LIKE_SIGNED_SUM = 1024
 
 COST = "narrowing it would save less than its casts take"
@@ -61,7 +56,7 @@ class Planner:
         ports: Mapping[str, ir.DataType],
         keep_fp32: Sequence[str] = (),
     ) -> None:
-        self.survey, self.dtype, self.profile, self._ports = survey, dtype, profile, ports
+        self.survey, self.dtype, self.profile = survey, dtype, profile
         self._bounds = bounds_of(dtype)
         self.slots: dict[ir.Node, Slots] = {}
         self.rescaled: dict[ir.Node, Rescale] = {}
@@ -77,6 +72,11 @@ class Planner:
         self._fusions = find_fusions(survey.nodes) if profile.provider == _CUDA else Fusions()
         self._groups = [[n for n in group if n in self.slots] for group in self._fusions.groups]
         self._apply_rules()
+        narrow_ports = {name for name, each in ports.items() if each == dtype}
+        fused = {node for group in self._groups for node in group}
+        self._placement = Placement(
+            survey, self.slots, self.rescaled, fused, narrow_ports, not profile.prefers_float32
+        )
         for node in _chosen(survey.nodes, keep_fp32):
             self._fixed[node] = "--keep-fp32 names it"
             self._exact_weights.update(filter(None, node.inputs))
@@ -86,11 +86,12 @@ class Planner:
         wide |= self._fixed
         for group in self._groups:
             if cause := next((node for node in group if node in wide), None):
-                wide = (
-                    dict.fromkeys(group, f"it is fused with a float32 node ({cause.name})") | wide
-                )
+                reason = f"it is fused with a float32 node ({cause.name})"
+                wide.update({node: reason for node in group if node not in wide})
         candidates = [node for node in self.slots if node not in wide]
-        narrow = self._place_casts(candidates)
+        narrow = set(candidates)
+        if not self.profile.rounds_float32:
+            narrow = self._placement.choose(candidates)
         wide |= {node: COST for node in candidates if node not in narrow}
         stored = self._stored(narrow, self._exact_weights.union(wide_weights))
         total = sum(self.survey.work.values())
@@ -140,11 +141,8 @@ class Planner:
                 else:
                     self._fixed[node] = trouble
 
-    def _floats(self, node: ir.Node) -> Iterator[ir.Value]:
-        """Yield the values that are 16-bit if a node is narrow."""
-        slots = self.slots[node]
-        yield from filter(None, (node.inputs[index] for index in sorted(slots.inputs)))
-        yield from (node.outputs[index] for index in sorted(slots.outputs))
+    def _floats(self, node: ir.Node) -> list[ir.Value]:
+        return self.slots[node].values(node)
 
     def _misfits(self, value: ir.Value) -> bool:
         """Say whether a value is a constant outside the type's range."""
@@ -178,50 +176,6 @@ class Planner:
         known = [each for each in found if each.observed]
         return bool(known) and all(each.is_one_signed for each in known)
 
-    def _place_casts(self, candidates: Sequence[ir.Node]) -> set[ir.Node]:
-        if self.profile.rounds_float32:
-            return set(candidates)
-        grouped = {node for group in self._groups for node in group}
-        pinned = {n for n in candidates if n in self.survey.work or n in grouped or _looks_up(n)}
-        free = {node: self._saving(node) for node in candidates if node not in pinned}
-
-        def side(node: ir.Node, is_narrowed: bool) -> ir.Node | bool:
-            return is_narrowed and (node if node in free else node in pinned)
-
-        ends: dict[ir.Value, list[ir.Node | bool]] = {}
-        for node in self.survey.nodes:
-            slots = self.slots.get(node, Slots(frozenset(), frozenset()))
-            factors = self.rescaled[node].factors if node in self.rescaled else (1, 1, 1)
-            for index, value in enumerate(() if takes_any_float(node) else node.inputs):
-                if value is not None and value in self.survey.ranges:
-                    is_direct = index > 2 or factors[index] == 1
-                    ends.setdefault(value, []).append(
-                        side(node, index in slots.inputs and is_direct)
-                    )
-            for values in (node.outputs, *(body.outputs for body in subgraphs(node))):
-                for index, value in enumerate(values):
-                    is_narrowed = index in slots.outputs and factors[2] == 1
-                    ends.setdefault(value, []).append(side(node, is_narrowed))
-            for value in (value for body in subgraphs(node) for value in body.inputs):
-                ends.setdefault(value, []).append(False)
-        graph = self.survey.model.graph
-        for port in (*graph.inputs, *graph.outputs):
-            ends.setdefault(port, []).append(self._ports.get(name_of(port)) == self.dtype)
-        ties = [
-            (members, _CAST_BYTES * self.survey.ranges[value].size)
-            for value, members in ends.items()
-            if value in self.survey.ranges and constant_tensor(value) is None
-        ]
-        return pinned | cheapest_choice(free, ties)
-
-    def _saving(self, node: ir.Node) -> float:
-        if self.profile.prefers_float32:
-            return 0.0
-        if node.op_type in VIEWS or node.op_type == "If":
-            return 1e-3  # It moves nothing, and only settles a draw.
-        sizes = (self.survey.ranges[v].size for v in self._floats(node) if v in self.survey.ranges)
-        return _SAVED_BYTES * sum(sizes)
-
     def _stored(self, narrow: Collection[ir.Node], exact: Collection[ir.Value]) -> list[ir.Value]:
         """Storage is decided apart from compute: a wide node can read a narrow weight."""
 
@@ -234,23 +188,12 @@ class Planner:
 
         if self.survey.model.opset_imports.get("", 0) < 13 and self.dtype != ir.DataType.FLOAT16:
             return []  # Cast has no bfloat16 yet.
-        values = all_values(self.survey.model.graph)
-        return [
-            v
-            for v in values
-            if constant_tensor(v) is not None and v.dtype == FLOAT and is_stored(v)
-        ]
+        return [v for v in self.survey.ranges if constant_tensor(v) is not None and is_stored(v)]
 
 
 def _has_floats(node: ir.Node) -> bool:
     reads = () if takes_any_float(node) else node.inputs
     return any(value is not None and value.dtype == FLOAT for value in (*reads, *node.outputs))
-
-
-def _looks_up(node: ir.Node) -> bool:
-    """Say whether a node picks rows from a large table, all of which a cast would have to read."""
-    table = constant_tensor(node.inputs[0]) if node.op_type == "Gather" else None
-    return table is not None and table.size > _LARGE_TABLE and tensor_type(node.inputs[0]) == FLOAT
 
 
 def _chosen(nodes: Sequence[ir.Node], globs: Sequence[str]) -> list[ir.Node]:

@@ -13,7 +13,7 @@ from onnxfit.graph.names import name_of
 from onnxfit.precision.blame import blame_roundings
 from onnxfit.precision.plan import Plan, Planner
 from onnxfit.verify.bench import Bench
-from onnxfit.verify.judge import Verdict
+from onnxfit.verify.findings import Verdict
 from onnxfit.verify.trace import Tracer
 
 MARGIN = 0.5
@@ -25,7 +25,9 @@ _LEAST_SHARES = (0, 0, 0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 1)
 _NODE_COST = 0.002
 """What widening any node costs in casts, as a share of the model's multiplying."""
 _MOST_WORK_IN_A_ROUND = 0.25
-_WORTH_A_RUN, _USUAL_STEPS_BACK, _MOST_STEPS_BACK = 0.04, 2, 5
+_WORTH_A_RUN, _MOST_STEPS_BACK = 0.04, 5
+_MANY_WEIGHTS = 50e6
+"""Runs of a larger model are dear, so it gets one step back where others get two."""
 _WORTHWHILE_SHARE = 0.25
 """A margin is not worth the last of the gain: a plan within the tolerance may stop here."""
 
@@ -83,8 +85,13 @@ class Search:
 
     def _step_back(self, failed: _Attempt, passed: _Attempt) -> Iterator[_Attempt]:
         """Halve the last step while it cost much more than was needed."""
+        ranges = self.planner.survey.ranges
+        weights = sum(
+            found.size for value, found in ranges.items() if value.const_value is not None
+        )
+        usual = 1 if weights > _MANY_WEIGHTS else 2
         for step in range(_MOST_STEPS_BACK):
-            if step >= _USUAL_STEPS_BACK and passed.share >= _WORTHWHILE_SHARE:
+            if step >= usual and passed.share >= _WORTHWHILE_SHARE:
                 return
             middle = (len(failed.exact) + len(passed.exact)) // 2
             if failed.share - passed.share < _WORTH_A_RUN or middle == len(failed.exact):

@@ -33,6 +33,13 @@ class Slots:
     inputs: frozenset[int]
     outputs: frozenset[int]
 
+    def values(self, node: ir.Node) -> list[ir.Value]:
+        read = filter(None, (node.inputs[index] for index in sorted(self.inputs)))
+        return [*read, *(node.outputs[index] for index in sorted(self.outputs))]
+
+
+WIDE = Slots(frozenset(), frozenset())
+
 
 def takes_any_float(node: ir.Node) -> bool:
     """Say whether a node's input can stay in whichever float type it has."""

@@ -26,7 +26,8 @@ from onnxfit.runtimes.devices import Device, Loaded
 from onnxfit.runtimes.session import Session
 from onnxfit.targets import Profile
 from onnxfit.verify.bench import Bench, Subject
-from onnxfit.verify.judge import Verdict, judge
+from onnxfit.verify.findings import Verdict
+from onnxfit.verify.judge import judge
 
 CPU = "CPUExecutionProvider"
 _LARGEST_OPTIMISED = 64 << 20

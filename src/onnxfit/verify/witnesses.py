@@ -20,9 +20,11 @@ from onnxfit.graph.scopes import all_nodes, read_values, subgraphs
 from onnxfit.graph.tensors import INLINE_BYTES, Array
 
 _RANKINGS = frozenset({"NonMaxSuppression", "TopK", "NonZero", "Unique"})
-_THRESHOLDS = ROUNDERS | {
-    *("ArgMax", "ArgMin", "Hardmax", "Sign", "Multinomial", "Bernoulli", "DynamicQuantizeLinear"),
-    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
+ELEMENTWISE_CHOICES = frozenset(
+    {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Sign"} | ROUNDERS
+)
+_THRESHOLDS = ELEMENTWISE_CHOICES | {
+    *("ArgMax", "ArgMin", "Hardmax", "Multinomial", "Bernoulli", "DynamicQuantizeLinear")
 }
 _LIMITS = {
     "Sigmoid": (0, 1),
