@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from onnxfit.graph.builder import Builder
 from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.legalize.tuning import tune
 from onnxfit.simplify import simplify
@@ -108,6 +109,14 @@ def tuned(model, feed, steps=0):
             limit = 2e-5 * np.abs(wanted).max() if wanted.dtype.kind == "f" else steps
             np.testing.assert_allclose(actual.astype(float), wanted, rtol=0, atol=limit)
     return " ".join(notes)
+
+
+def answer_trial(model, is_exact):
+    """Make a tuned model act as on a processor whose int8 products are exact, or are not."""
+    answer = Builder(model).const(np.array(is_exact))
+    for node in model.graph:
+        if node.op_type == "If":
+            node.replace_input_with(0, answer)
 
 
 def as_run(model):

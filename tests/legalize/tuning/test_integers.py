@@ -3,13 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.legalize.tuning.networks import Network, as_run, kernels, tuned
+from tests.legalize.tuning.networks import Network, answer_trial, as_run, kernels, tuned
 from tests.support import op_counts, parse
 
 TYPES = [np.int8, np.uint8]
 
 
 def weight_types(model):
+    answer_trial(model, True)
     graph = as_run(model)
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     names = {2: "uint8", 3: "int8"}
@@ -30,11 +31,11 @@ def test_rearranged_channels_give_the_same_integers(dtype, seed, outer, inner):
     assert not {"Conv", "DequantizeLinear", "Gather"} & set(kernels(model))
 
 
-def test_int8_weights_are_kept_between_convolutions_and_not_at_a_port():
+def test_int8_weights_are_kept_where_the_processor_allows():
     net = Network(16, dtype=np.int8)
     output = net.conv(net.conv(net.conv("x", 64), kernel=(3, 3)), 16)
     tuned(model := net.model(output), net.feed())
-    assert weight_types(model) == ["uint8", "int8", "int8"]
+    assert weight_types(model) == ["int8"] * 3
 
 
 def test_weights_of_nine_bits_are_halved_and_unread_channels_dropped():
@@ -86,6 +87,20 @@ def test_int8_values_keep_their_meaning_in_every_reader(nodes, opset):
     }
     feed = {"x": np.linspace(-128, 127, 32).astype(np.int8).reshape(1, 2, 4, 4)}
     assert "uint8 activations" in tuned(parse(text, weights, opset), feed)
+
+
+@pytest.mark.parametrize(("op", "zero"), [("Conv", np.int16(0)), ("ConvTranspose", np.int8(0))])
+def test_weights_between_quantised_activations_are_not_rounded_again(op, zero):
+    text = f"""({zero.dtype}[1, 2, 1, 1] x) => ({zero.dtype}[1, 2, 1, 1] y) {{
+        real = DequantizeLinear(x, one, zero)  w = DequantizeLinear<axis=0>(stored, scales)
+        c = {op}(real, w)  y = QuantizeLinear(c, one, zero) }}"""
+    weights = {
+        "one": np.float32(1),
+        "zero": zero,
+        "stored": np.int8([127, 0, 0, 127]).reshape(2, 2, 1, 1),
+        "scales": np.float32([1, 2**-9]),
+    }
+    tuned(parse(text, weights, 21), {"x": np.array([1, 100], zero.dtype).reshape(1, 2, 1, 1)})
 
 
 def test_a_branch_reads_shifted_values_from_outside():

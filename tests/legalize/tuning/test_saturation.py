@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxfit.legalize.tuning.saturation import ALONE, cannot_saturate, safe_order
-from tests.legalize.tuning.networks import IS_X86, Network, as_run, tuned
+from tests.legalize.tuning.networks import IS_X86, Network, answer_trial, as_run, kernels, tuned
 from tests.support import as_proto, run
 
 WEIGHT_INPUTS = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulIntegerToFloat": 1}
@@ -24,24 +23,13 @@ for stem in sys.argv[1:]:
 """
 
 
-def largest_pair_sum(rows):
-    """Return the most that pmaddubsw can reach, with the summed axis last."""
-    pairs = np.pad(rows.astype(int), [(0, 0), (0, rows.shape[1] % 2)]).reshape(-1, 2)
-    return 255 * max(pairs.clip(min=0).sum(1).max(), -pairs.clip(max=0).sum(1).min())
-
-
 def can_saturate(model):
     graph = as_run(model)
     tensors = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     for node in (node for node in graph.node if node.op_type in WEIGHT_INPUTS):
         weights = tensors[node.input[WEIGHT_INPUTS[node.op_type]]]
         group = next((given.i for given in node.attribute if given.name == "group"), 1)
-        is_depthwise = weights.shape[:2] == (group, 1)
-        if weights.dtype == np.uint8 or is_depthwise:
-            continue
-        if node.op_type != "QLinearConv":
-            return True
-        if largest_pair_sum(np.moveaxis(weights, 1, -1).reshape(len(weights), -1)) >= 2**15:
+        if weights.dtype == np.int8 and weights.shape[:2] != (group, 1):
             return True
     return False
 
@@ -58,37 +46,16 @@ def mixed_network(dtype, seed, count, kernel):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 @given(seed=st.integers(0, 99), count=st.integers(5, 33), kernel=st.sampled_from([1, 3]))
-def test_no_fused_kernel_can_saturate_on_any_input(dtype, seed, count, kernel):
+def test_a_processor_that_fails_the_trial_gets_uint8_weights(dtype, seed, count, kernel):
     net, output = mixed_network(dtype, seed, count, kernel)
     tuned(model := net.model(output), net.feed())
+    expected = run(model, feed := net.feed())
+    answer_trial(model, False)
     assert not can_saturate(model)
-
-
-@pytest.mark.parametrize(
-    ("weights", "is_safe"),
-    [
-        ([64, 64], True),
-        ([65, 64], False),
-        ([-128, 0], True),
-        ([-128, -1], False),
-        ([127, -128], True),
-        ([0, 127, 127, 0], True),
-        ([127, 0, 127], False),
-    ],
-)
-def test_the_limit_of_a_pair(weights, is_safe):
-    assert cannot_saturate(np.int16(weights)[:, None]) == is_safe
-
-
-@given(st.integers(0, 99), st.integers(1, 90), st.integers(1, 200))
-def test_an_order_has_each_channel_once_in_safe_pairs(seed, count, width):
-    rows = (
-        np.random.default_rng(seed).normal(0, 45, (count, width)).clip(-128, 127).astype(np.int16)
-    )
-    order = safe_order(rows, 2 * count)
-    assert sorted(row for row in order if row != ALONE) == list(range(count))
-    assert largest_pair_sum(np.pad(rows, [(0, 1), (0, 0)])[order].T) < 2**15
-    assert safe_order(rows, len(order) - 1) is None
+    np.testing.assert_array_equal(run(model, feed, optimise=True), expected)
+    answer_trial(model, True)
+    assert can_saturate(model) or dtype is np.uint8  # Those weights may need nine bits.
+    assert not {"If", "Conv", "MatMul", "DequantizeLinear"} & set(kernels(model))
 
 
 @pytest.mark.skipif(

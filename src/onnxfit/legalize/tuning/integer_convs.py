@@ -1,7 +1,6 @@
-"""Store a quantised convolution's weights as int8 where that is safe, and as uint8 elsewhere.
+"""Store a quantised convolution's weights as int8 where they fit.
 
-With int8 weights whose zero point is 0 the runtime has kernels that requantise as they go. Its
-kernels for uint8 weights are slower, but cannot saturate.
+With int8 weights whose zero point is 0 the runtime has kernels that requantise as they go.
 """
 
 from __future__ import annotations
@@ -12,12 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute
 from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.graph.tensors import Array
-from onnxfit.legalize.tuning.operands import byte_dequantizer, scale_axis, zero_points
-from onnxfit.legalize.tuning.saturation import cannot_saturate, fits_int8
-from onnxfit.legalize.tuning.unsigned import shifted
+from onnxfit.legalize.tuning.operands import byte_dequantizer, fits_int8, scale_axis, zero_points
 from onnxfit.simplify.rewrite import copy_node, first, is_sound, kind, set_input
 from onnxfit.simplify.weights import dense, derive
 
@@ -73,28 +69,15 @@ def integer_conv(node: ir.Node) -> IntegerConv | None:
     return IntegerConv(node, weights, stored, zeros)
 
 
-def choose_weight_types(model: ir.Model) -> bool:
-    made: dict[tuple[ir.Value, ir.DataType, int], ir.Value] = {}  # Shared weights stay shared.
+def make_weights_signed(model: ir.Model) -> bool:
+    made: dict[tuple[ir.Value, int], ir.Value] = {}  # Shared weights stay shared.
     for conv in filter(None, map(integer_conv, all_nodes(model.graph))):
         zero = int(conv.zeros.flat[0])
-        if _is_safe_as_int8(conv):
-            if conv.is_signed and not zero:
-                continue
-            tensor, zeros = conv.as_int8(), np.zeros_like(conv.zeros)
-        elif conv.is_signed:
-            tensor, zeros = shifted(conv.stored), conv.zeros + 128
-        else:
+        if (conv.is_signed and not zero) or not conv.is_plain or not fits_int8(conv.centred()):
             continue
         source = first(conv.dequantize)
-        if (key := (source, tensor.dtype, zero)) not in made:
-            name = f"{source.name}/{tensor.dtype.name.lower()}"
-            made[key] = Builder(model, owner(source)).const(tensor, name=name)
-        conv.store(model, made[key], zeros)
+        if (key := (source, zero)) not in made:
+            builder = Builder(model, owner(source))
+            made[key] = builder.const(conv.as_int8(), name=f"{source.name}/int8")
+        conv.store(model, made[key], np.zeros_like(conv.zeros))
     return bool(made)
-
-
-def _is_safe_as_int8(conv: IntegerConv) -> bool:
-    if not conv.is_plain or not fits_int8(channels := conv.by_input_channel()):
-        return False
-    is_depthwise = len(channels) == 1 and attribute(conv.node, "group", 1) == conv.stored.shape[0]
-    return is_depthwise or cannot_saturate(channels)

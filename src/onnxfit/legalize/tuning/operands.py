@@ -12,7 +12,7 @@ from onnxfit.graph.constants import attribute, constant, constant_tensor, operan
 from onnxfit.graph.shapes import infer_outputs, rank, static_shape
 from onnxfit.graph.tensors import Array
 from onnxfit.simplify.quantized import is_per_tensor
-from onnxfit.simplify.rewrite import copy_node, first, made_by, set_input
+from onnxfit.simplify.rewrite import copy_node, first, kind, made_by, set_input
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
@@ -65,6 +65,14 @@ def byte_dequantizer(value: ir.Value | None) -> ir.Node | None:
     if node is None or first(node).dtype not in BYTES or attribute(node, "block_size"):
         return None
     return node
+
+
+def is_integer_product(node: ir.Node) -> bool:
+    return kind(node) in ("Conv", "MatMul", "Gemm") and all(map(byte_dequantizer, node.inputs[:2]))
+
+
+def fits_int8(weights: Array) -> bool:
+    return bool(weights.min(initial=0) >= -128 and weights.max(initial=0) <= 127)
 
 
 def zero_points(node: ir.Node) -> Array | None:

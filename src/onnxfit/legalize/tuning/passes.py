@@ -13,11 +13,12 @@ from onnxfit.legalize.tuning.argmax import compare_planes
 from onnxfit.legalize.tuning.arithmetic import add_negated, repeat_along_row
 from onnxfit.legalize.tuning.blocks import fill_blocks
 from onnxfit.legalize.tuning.gelu import respell_gelu
-from onnxfit.legalize.tuning.integer_convs import choose_weight_types
+from onnxfit.legalize.tuning.integer_convs import make_weights_signed
 from onnxfit.legalize.tuning.pictures import read_interleaved
 from onnxfit.legalize.tuning.pooling import pool_globally
 from onnxfit.legalize.tuning.prelu import expand_prelu
 from onnxfit.legalize.tuning.resize import RESIZE_RULES
+from onnxfit.legalize.tuning.saturation import guard_saturation
 from onnxfit.legalize.tuning.shortcuts import block_shortcut
 from onnxfit.legalize.tuning.spread import spread_channels
 from onnxfit.legalize.tuning.stored_weights import dequantize_once
@@ -35,14 +36,13 @@ def _rules(**rules: Rule) -> _Step:
 
 _STEPS: list[tuple[_Step, str]] = [
     (make_unsigned, "uint8 activations"),
-    # Never to be parted from the step above, which alone would let int8 weights saturate.
-    (choose_weight_types, "integer weights in the fastest type that cannot saturate"),
+    (make_weights_signed, "int8 weights"),
     (_rules(Sub=add_negated), "quantised Sub as Add"),
     (_rules(Add=repeat_along_row, Mul=repeat_along_row), "quantised constants as whole rows"),
     (_rules(ReduceMean=pool_globally), "means as pools"),
     (_rules(DequantizeLinear=dequantize_once), "weights dequantised on loading"),
     # These two need the convolutions' neighbours as the source has them.
-    (spread_channels, "channels reordered for the int8 kernels"),
+    (spread_channels, "channels rearranged for the int8 kernels"),
     (fill_blocks, "channels padded to whole blocks"),
     (_rules(Add=block_shortcut), "padded shortcuts in the blocked layout"),
     (_rules(Conv=fold_pixels), "several pixels at once in thin convolutions"),
@@ -60,11 +60,14 @@ def run_passes(model: ir.Model) -> list[str]:
         for producer in filter(None, (port.producer() for port in model.graph.outputs)):
             infer_outputs(model, producer)
         done = [change for step, change in _STEPS if step(model)]
-        if not done:
-            return []
-        remove_unused(model)
-        # This folds arithmetic on weights only where the file does not grow. The runtime folds
-        # the rest when it loads the model.
-        sweep(model)
-        remove_unused(model)
-    return [f"Tuned for the CPU: {'; '.join(done)}."]
+        if done:
+            remove_unused(model)
+            # This folds arithmetic on weights only where the file does not grow. The runtime folds
+            # the rest when it loads the model.
+            sweep(model)
+        # Last, since a sweep would answer for this processor what is for the user's to answer.
+        if guard_saturation(model):
+            done.append("uint8 weights on processors where int8 ones would saturate")
+        if done:
+            remove_unused(model)
+    return [f"Tuned for the CPU: {'; '.join(done)}."] if done else []

@@ -1,67 +1,78 @@
-"""When a product of uint8 activations and int8 weights is exact on x86 without VNNI.
+"""Use int8 weights only on a processor that multiplies them by uint8 activations exactly.
 
-There the kernels multiply with ``pmaddubsw``, which adds the products of input channels 2k and
-2k+1 in a saturating int16. Activations reach 255 and 255 * 128 < 2**15, so a pair of weights is
-safe exactly if its sum is within 128 of zero. Depthwise kernels, and all that have uint8 weights,
-widen before they multiply.
+On x86 without VNNI the kernels use ``pmaddubsw``, which adds two products in a saturating int16.
+Depthwise kernels, and all that have uint8 weights, widen first, but the latter take twice as long.
+So the model asks the processor, with one product that would saturate:
+
+    weights = If(is_exact, DequantizeLinear(int8), DequantizeLinear(int8 + 128))
+
+Both branches give the same numbers. The runtime folds the question and the If when it loads the
+model, and then fuses what is left.
 """
 
 from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxfit.graph.tensors import Array
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import attribute, operand
+from onnxfit.graph.names import fresh_name
+from onnxfit.graph.scopes import all_nodes
+from onnxfit.graph.shapes import static_shape
+from onnxfit.legalize.tuning.operands import has_qdq_opset, is_integer_product, zero_points
+from onnxfit.legalize.tuning.unsigned import SHIFT, flip_sign
+from onnxfit.simplify.rewrite import first, kind, made_by, set_input
 
-PAIR_LIMIT = 128
-ALONE = -1
-"""In an order of channels, a place whose weights are all zero."""
-
-_SCREENED_WEIGHTS, _TRIED_PARTNERS = 12, 24  # They keep the search quick for wide layers.
-
-
-def fits_int8(weights: Array) -> bool:
-    return bool(weights.min(initial=0) >= -128 and weights.max(initial=0) <= 127)
-
-
-def cannot_saturate(channels: Array) -> bool:
-    """Say whether int16 weights, with a row for each input channel, are safe in this order."""
-    if len(channels) % 2:  # Pairs then straddle the kernel's positions.
-        return bool(np.abs(channels).max(initial=0) <= PAIR_LIMIT // 2)
-    return bool(np.abs(channels[::2] + channels[1::2]).max(initial=0) <= PAIR_LIMIT)
+_TRIAL_SIDE = 8  # A single row or column would take a kernel of its own.
 
 
-def safe_order(channels: Array, longest: int) -> list[int] | None:
-    """Order the rows in safe pairs, or return None if that takes more places than ``longest``.
-
-    The rows that are hardest to match choose first, and take the hardest partner that fits.
-    """
-    sizes = np.abs(channels)
-    is_heavy = sizes.max(axis=1) > PAIR_LIMIT // 2  # Two rows that are not always fit.
-    weight = np.square(sizes, dtype=np.float32).sum(axis=1)
-    ranking = np.lexsort((-weight, ~is_heavy))
-    rows = channels[ranking]
-    columns, free = np.ascontiguousarray(rows.T), np.ones(len(rows), bool)
-    order: list[int] = []
-    spare = longest - len(rows)
-    for row in range(np.count_nonzero(is_heavy)):
-        if not free[row]:
-            continue
-        free[row] = False
-        if (partner := _partner(rows, columns, row, free)) is not None:
-            free[partner] = False
-        elif (spare := spare - 1) < 0:
-            return None
-        order += [int(ranking[row]), ALONE if partner is None else int(ranking[partner])]
-    return [*order, *ranking[free].tolist()] if spare >= 0 else None
+def guard_saturation(model: ir.Model) -> bool:
+    risky = {node: found for node in all_nodes(model.graph) if (found := _risky_weights(node))}
+    if not risky or not has_qdq_opset(model):
+        return False
+    is_exact = _trial(model)
+    for node, dequantize in risky.items():
+        b, (stored, scale, *_) = Builder(model, before=node), dequantize.inputs
+        zeros = zero_points(dequantize)
+        assert stored is not None
+        assert zeros is not None
+        signed = stored, scale, operand(dequantize, 2)
+        shifted_zeros = b.const(zeros + SHIFT, ir.DataType.UINT8)
+        unsigned = flip_sign(b, stored, ir.DataType.UINT8), scale, shifted_zeros
+        one, other = (_branch(b, dequantize, operands) for operands in (signed, unsigned))
+        set_input(node, 1, b.If(is_exact, then_branch=one, else_branch=other))
+    return True
 
 
-def _partner(rows: Array, columns: Array, row: int, free: Array) -> int | None:
-    own = rows[row]
-    count = min(_SCREENED_WEIGHTS, len(own))
-    largest = np.argpartition(np.abs(own), -count)[-count:]
-    likely = np.abs(columns[largest] + own[largest, None]).max(axis=0) <= PAIR_LIMIT
-    candidates = np.flatnonzero(likely & free)
-    # From all over the ranking, since the lightest are the likeliest to fit.
-    tried = candidates[:: len(candidates) // _TRIED_PARTNERS + 1]
-    fitting = tried[np.abs(rows[tried] + own).max(axis=1) <= PAIR_LIMIT]
-    return int(fitting[0]) if len(fitting) else None
+def _risky_weights(node: ir.Node) -> ir.Node | None:
+    """Return the DequantizeLinear of the int8 weights that a node multiplies by uint8."""
+    if not is_integer_product(node) or _is_depthwise(node):
+        return None
+    data, weights = (made_by(value, "DequantizeLinear") for value in node.inputs[:2])
+    if data is None or weights is None or zero_points(weights) is None:
+        return None
+    types = first(data).dtype, first(weights).dtype
+    return weights if types == (ir.DataType.UINT8, ir.DataType.INT8) else None
+
+
+def _is_depthwise(node: ir.Node) -> bool:
+    shape = static_shape(node.inputs[1]) or ()
+    return kind(node) == "Conv" and shape[:2] == (attribute(node, "group", 1), 1)
+
+
+def _trial(model: ir.Model) -> ir.Value:
+    b = Builder(model, before=model.graph[0], prefix="exact_int8")
+    shape = (_TRIAL_SIDE, _TRIAL_SIDE)
+    sums = b.MatMulInteger(np.full(shape, 255, np.uint8), np.full(shape, 127, np.int8))
+    return b.Equal(b.ReduceMin(sums, keepdims=0), _TRIAL_SIDE * 255 * 127)
+
+
+def _branch(b: Builder, dequantize: ir.Node, operands: tuple[ir.Value | None, ...]) -> ir.Graph:
+    name = fresh_name(b.model, f"{b.prefix}/weights")
+    graph = ir.Graph([], [], nodes=[], name=name)
+    axis = attribute(dequantize, "axis")
+    graph.outputs.append(
+        Builder(b.model, graph, prefix=name).DequantizeLinear(*operands, axis=axis)
+    )
+    return graph

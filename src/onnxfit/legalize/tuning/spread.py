@@ -1,8 +1,7 @@
-"""Reorder the channels between quantised convolutions, so that int8 weights cannot saturate.
+"""Rearrange the channels between quantised convolutions, so that the int8 kernels take them.
 
-Each channel gets a neighbour that is safe in every filter that reads them, or else one whose
-weights are zero. A channel whose weights need nine bits is made twice, and read with half of them
-each time. One that nothing reads is dropped. The sums stay the same integers.
+A channel whose weights need nine bits is made twice, and read with half of them each time. One that
+nothing reads is dropped, and unread ones fill the last vector. The sums stay the same integers.
 """
 
 from __future__ import annotations
@@ -22,14 +21,14 @@ from onnxfit.graph.shapes import dims, rank
 from onnxfit.graph.tensors import Array
 from onnxfit.legalize.tuning.channels import Bundle, bundles, channel_count, set_channels
 from onnxfit.legalize.tuning.integer_convs import IntegerConv, integer_conv
-from onnxfit.legalize.tuning.operands import change_outputs, has_channel_bias
-from onnxfit.legalize.tuning.saturation import ALONE, fits_int8, safe_order
+from onnxfit.legalize.tuning.operands import change_outputs, fits_int8, has_channel_bias
 from onnxfit.simplify.rewrite import first
 from onnxfit.simplify.weights import derive, replaceable
 
 _DEPTHWISE_STEP, _DENSE_STEP, _FEWEST = 16, 8, 16
 """The int8 kernels take channels in these steps, and no fewer outputs than this."""
-
+_UNREAD = -1
+"""In an order of channels, a place whose weights are all zero."""
 
 # What one output element costs, in the time of a multiply-add with int8 weights.
 _DEPTHWISE_TAP = {True: 13, False: 30}
@@ -47,7 +46,7 @@ class _Plan:
     halved: Array
     """The channels that are made twice. Their second copies are numbered after all the others."""
     order: list[int]
-    is_safe: bool
+    is_signed: bool
 
 
 def spread_channels(model: ir.Model) -> bool:
@@ -85,19 +84,16 @@ def _plan(bundle: Bundle) -> _Plan | None:
     if not len(read) or (is_settled and all(reader.is_signed for reader in readers)):
         return None
     halved = np.flatnonzero((channels.min(axis=1) < -128) | (channels.max(axis=1) > 127))
-    rows = np.concatenate([read, count + np.arange(len(halved))])
-    channels = _with_halves(channels, halved)[rows]
+    order = [*read.tolist(), *range(count, count + len(halved))]
     affordable = count + _spare_channels(makers, depthwise, readers)
     longest = max(filled(count), affordable - affordable % step)
-    found = safe_order(channels, longest) if fits_int8(channels) else None
-    if found is not None:
-        order = [ALONE if row == ALONE else int(rows[row]) for row in found]
-    elif is_settled:
-        return None
-    else:
+    is_signed = len(order) <= longest and fits_int8(_with_halves(channels, halved))
+    if not is_signed:
+        if is_settled:
+            return None
         order, halved = read.tolist(), halved[:0]
-    order += [ALONE] * (filled(len(order)) - len(order))
-    return _Plan(bundle, readers, to_signed, halved, order, found is not None)
+    order += [_UNREAD] * (filled(len(order)) - len(order))
+    return _Plan(bundle, readers, to_signed, halved, order, is_signed)
 
 
 def _spare_channels(
@@ -144,8 +140,8 @@ def _with_halves(channels: Array, halved: Array) -> Array:
 
 def _reorder_inputs(model: ir.Model, conv: IntegerConv, plan: _Plan) -> None:
     """Store each channel's weights once, and one set of zeros, for a Gather to put in order."""
-    dtype = ir.DataType.INT8 if plan.is_safe else conv.stored.dtype
-    zeros = np.zeros_like(conv.zeros) if plan.is_safe else conv.zeros
+    dtype = ir.DataType.INT8 if plan.is_signed else conv.stored.dtype
+    zeros = np.zeros_like(conv.zeros) if plan.is_signed else conv.zeros
 
     def compute() -> Array:
         channels = _with_halves(conv.centred().swapaxes(0, 1), plan.halved)
@@ -156,13 +152,13 @@ def _reorder_inputs(model: ir.Model, conv: IntegerConv, plan: _Plan) -> None:
     last = inputs + len(plan.halved)
     b = Builder(model, before=conv.node)
     stored = b.const(derive(compute, dtype, [outputs, last + 1, *kernel], [conv.stored]))
-    order = np.array([last if channel == ALONE else channel for channel in plan.order], np.int32)
+    order = np.array([last if channel == _UNREAD else channel for channel in plan.order], np.int32)
     conv.store(model, b.Gather(stored, order, axis=1), zeros)
 
 
 def _reorder_outputs(model: ir.Model, plan: _Plan) -> None:
     bundle = plan.bundle
-    # ALONE picks the last of these. Any channel will do, since its readers ignore it.
+    # _UNREAD picks the last of these. Any channel will do, since its readers ignore it.
     sources = np.concatenate([np.arange(channel_count(bundle.values[0])), plan.halved])
     gather = partial(_gather, sources[plan.order].astype(np.int32))
     for conv in (*bundle.makers, *bundle.of_kind("Conv")):

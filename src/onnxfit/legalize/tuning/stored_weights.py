@@ -13,10 +13,10 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, constant_tensor
 from onnxfit.graph.shapes import rank
-from onnxfit.legalize.tuning.operands import BYTES, byte_dequantizer, scale_axis, zero_points
-from onnxfit.simplify.rewrite import first, kind, take_name
+from onnxfit.legalize.tuning.operands import BYTES, scale_axis, zero_points
+from onnxfit.simplify.rewrite import first, kind, made_by, take_name
 
-_PACKING = ("Conv", "ConvTranspose", "LSTM", "GRU", "RNN")
+_CONVOLUTIONS, _RECURRENT = ("Conv", "ConvTranspose"), ("LSTM", "GRU", "RNN")
 
 
 def dequantize_once(model: ir.Model, node: ir.Node) -> ir.Value | None:
@@ -38,6 +38,7 @@ def dequantize_once(model: ir.Model, node: ir.Node) -> ir.Value | None:
 
 
 def _packs_floats(reader: ir.Node) -> bool:
-    if kind(reader) == "Conv" and byte_dequantizer(reader.inputs[1]):
-        return byte_dequantizer(reader.inputs[0]) is None
-    return kind(reader) in _PACKING
+    """In a quantised layer, the runtime would round float weights to a scale of its own."""
+    if kind(reader) in _CONVOLUTIONS:
+        return made_by(reader.inputs[0], "DequantizeLinear") is None
+    return kind(reader) in _RECURRENT

@@ -84,7 +84,7 @@ def fold_pixels(model: ir.Model, conv: ir.Node) -> ir.Value | None:
     tail = _fused_tail(conv)
     if is_float_conv(conv):
         rows, columns = _float_tile(axes, *shape[:2])
-    elif _is_unsigned_conv(conv) and kind(tail[-1]) == "QuantizeLinear":
+    elif _is_integer_conv(conv) and kind(tail[-1]) == "QuantizeLinear":
         tile = min(_INTEGER_TILE, _INTEGER_OUTPUTS // shape[0])
         rows, columns = axes[0], axes[1].tiled(max(tile, 1) if shape[1] <= _INTEGER_INPUTS else 1)
     else:
@@ -127,10 +127,9 @@ def _fused_tail(conv: ir.Node) -> list[ir.Node]:
     return tail
 
 
-def _is_unsigned_conv(conv: ir.Node) -> bool:
-    """Shifting int8 weights would pair them anew, and uint8 ones are safe in any order."""
+def _is_integer_conv(conv: ir.Node) -> bool:
     weights = byte_dequantizer(conv.inputs[1])
-    if weights is None or first(weights).dtype != ir.DataType.UINT8 or not has_channel_bias(conv):
+    if weights is None or not has_channel_bias(conv):
         return False
     zeros = zero_points(weights)
     return zeros is not None and not np.ptp(zeros) and scale_axis(weights) in (None, 0)

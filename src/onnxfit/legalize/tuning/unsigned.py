@@ -18,13 +18,14 @@ from onnxfit.legalize.tuning.operands import (
     BYTE_ARITHMETIC_OPSET,
     byte_dequantizer,
     has_qdq_opset,
+    is_integer_product,
     zero_points,
 )
 from onnxfit.simplify.rewrite import first, is_sound, kind, set_input
 from onnxfit.simplify.weights import dense, derive
 
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
-_SHIFT = 128
+SHIFT = 128
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _SHIFTING = REARRANGERS | {"Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad"}
@@ -36,7 +37,7 @@ _INDIFFERENT = MEASURERS | {"ArgMax", "ArgMin"}
 def make_unsigned(model: ir.Model) -> bool:
     """Move int8 activations to uint8, if there is a product of integers to gain by it."""
     nodes = all_nodes(model.graph)
-    if not has_qdq_opset(model) or not any(map(_is_integer_product, nodes)):
+    if not has_qdq_opset(model) or not any(map(is_integer_product, nodes)):
         return False
     signed = [node for node in nodes if kind(node) in _QUANTIZERS and _is_signed(node)]
     # All or none: a product with one uint8 side and one int8 side could saturate.
@@ -50,14 +51,15 @@ def make_unsigned(model: ir.Model) -> bool:
     return bool(shifter.twins)
 
 
-def shifted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """Return an int8 tensor plus 128."""
+def flip_sign(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Flip the top bit. A Cast between integers keeps the low bits, and an Add wraps."""
+    working = _UINT8 if b.opset >= BYTE_ARITHMETIC_OPSET else ir.DataType.INT32
+    return b.cast(b.Add(b.cast(value, working), SHIFT), dtype)
+
+
+def _shifted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     shape = tensor.shape.numpy()
-    return derive(lambda: tensor.numpy().view(np.uint8) ^ _SHIFT, _UINT8, shape, [tensor])
-
-
-def _is_integer_product(node: ir.Node) -> bool:
-    return kind(node) in ("Conv", "MatMul", "Gemm") and all(map(byte_dequantizer, node.inputs[:2]))
+    return derive(lambda: tensor.numpy().view(np.uint8) ^ SHIFT, _UINT8, shape, [tensor])
 
 
 def _is_signed(node: ir.Node) -> bool:
@@ -89,21 +91,21 @@ class _Shifter:
                     node.replace_input_with(index, self._twin(value))
             is_filled = op_type == "Pad" and attribute(node, "mode", "constant") == "constant"
             if is_filled and operand(node, 2) is None:
-                set_input(node, 2, Builder(self.model, before=node).const(np.uint8(_SHIFT)))
+                set_input(node, 2, Builder(self.model, before=node).const(np.uint8(SHIFT)))
             self._shift_outputs(node)
 
     def _reads_shifted(self, node: ir.Node) -> bool:
         return any(value in self.twins and not constant_tensor(value) for value in node.inputs)
 
     def _should_shift(self, dequantize: ir.Node) -> bool:
-        """A constant follows the activations that it meets, except as a convolution's weights."""
+        """A constant follows the activations that it meets, except as a product's weights."""
         if dense(first(dequantize)) is None:
             return True
         output = dequantize.outputs[0]
         return any(
             byte_dequantizer(other)
             for reader, index in output.uses()
-            if (kind(reader), index) != ("Conv", 1)
+            if not (index == 1 and is_integer_product(reader))
             for other in reader.inputs
             if other is not output
         )
@@ -111,7 +113,7 @@ class _Shifter:
     def _shift_zero_point(self, node: ir.Node) -> None:
         zeros = zero_points(node)
         assert zeros is not None
-        set_input(node, 2, Builder(self.model, before=node).const(zeros + _SHIFT, _UINT8))
+        set_input(node, 2, Builder(self.model, before=node).const(zeros + SHIFT, _UINT8))
 
     def _shift_outputs(self, node: ir.Node) -> None:
         for output in [value for value in node.outputs if value.dtype == _INT8]:
@@ -124,11 +126,8 @@ class _Shifter:
                 self.twins[value] = self._convert(value, _UINT8)
             else:
                 builder = Builder(self.model, owner(value))
-                self.twins[value] = builder.const(shifted(tensor), name=f"{value.name}/unsigned")
+                self.twins[value] = builder.const(_shifted(tensor), name=f"{value.name}/unsigned")
         return self.twins[value]
 
     def _convert(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """Flip the top bit. A Cast between integers keeps the low bits, and an Add wraps."""
-        b = following(self.model, value)
-        working = _UINT8 if b.opset >= BYTE_ARITHMETIC_OPSET else ir.DataType.INT32
-        return b.cast(b.Add(b.cast(value, working), _SHIFT), dtype)
+        return flip_sign(following(self.model, value), value, dtype)
