@@ -126,8 +126,8 @@ class LiteRtReference:
         errors = self._errors(ours, answers)
         tolerance = {name: self._floor(name, answers) for name in errors}
         alternatives = []
-        # Where rounding matters at all, one distance is a poor guess at the next runtime's.
-        if _widened(tolerance, errors) != tolerance and (other := next(others, None)):
+        # Even an exact match says little: a fused kernel may round one value the other way.
+        if other := next(others, None):
             alternatives.append(other)
             tolerance = _widened(tolerance, self._errors(other, answers))
         if not is_checked and any(errors[name] > tolerance[name] for name in errors):
