@@ -134,7 +134,7 @@ class LayerCheck:
                         index = self._index[tensor]
                         got, is_rough = outputs[f"out{index}"], self._is_rough(layer)
                         if fault := _fault(got, step[index], tensor, is_rough):
-                            faults.setdefault(layer, f"{tensor.name} {fault}")
+                            faults.setdefault(layer, f"{tensor.name or 'its result'} {fault}")
         return faults
 
     def _apart(self, layers: list[Operator], values: list[Tensors]) -> Part:
@@ -198,6 +198,9 @@ def _fault(got: Array, wanted: Array, tensor: Tensor, is_rough: bool) -> str | N
         return f"differs in {np.count_nonzero(got != wanted)} of {got.size} values"
     gaps = np.maximum(got, wanted) - np.minimum(got, wanted)
     gaps = gaps.view(f"u{gaps.itemsize}")  # The difference may have wrapped around.
+    if tensor.type == "INT16":  # A result beyond the type can overflow LiteRT's 32-bit product.
+        is_inside = (got > tensor.dtype.min) & (got < tensor.dtype.max)
+        gaps = gaps[is_inside] if is_inside.any() else gaps
     step = 1 if tensor.dtype.bitwidth <= 8 else _STEP_OF_16_BITS
     most, total = int(gaps.max()), int(gaps.sum())
     # A handful of values may all round the other way by chance.
