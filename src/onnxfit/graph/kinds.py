@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
+CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
+
+PRODUCTS = CONVOLUTIONS | {"MatMul", "Gemm"}
 """Linear in each of their first two inputs."""
 
 MULTIPLIERS = PRODUCTS | {
@@ -35,6 +37,8 @@ RANDOM = frozenset(
 )
 
 ROUNDERS = frozenset({"Floor", "Ceil", "Round"})
+
+QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 
 
 def is_random(node: ir.Node) -> bool:

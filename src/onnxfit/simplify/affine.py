@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, operand
+from onnxfit.graph.kinds import PRODUCTS
 from onnxfit.graph.shapes import dims, rank, static_shape
 from onnxfit.graph.tensors import Array
 from onnxfit.simplify.rewrite import (
@@ -25,7 +26,6 @@ from onnxfit.simplify.rewrite import (
 )
 from onnxfit.simplify.weights import dense, derive, replaceable
 
-_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)  # Scaling 16-bit weights would round them again.
 
 
@@ -39,7 +39,7 @@ def affine_rules(*, make_gemm: bool) -> dict[str, Rule]:
 
     def rule(model: ir.Model, node: ir.Node) -> ir.Value | None:
         for position in (0, 1) if node.op_type in ("Add", "Mul") else (0,):
-            linear = made_by(value := node.inputs[position], *_LINEAR)
+            linear = made_by(value := node.inputs[position], *PRODUCTS)
             if not linear or not value or not is_sound(linear) or linear.graph is not node.graph:
                 continue
             if value.dtype not in _TYPES or not is_private(value):

@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute
+from onnxfit.graph.kinds import QUANTIZERS
 from onnxfit.graph.shapes import dims, rank
 from onnxfit.graph.sizes import sizes
-from onnxfit.simplify.moves import QUANTIZERS, UNARY
+from onnxfit.simplify.moves import UNARY
 from onnxfit.simplify.quantized import is_per_tensor
 from onnxfit.simplify.rewrite import first, is_private, is_sound, kind, made_by, rename, set_input
 from onnxfit.simplify.transposes import inverse, permutation

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import scalar
+from onnxfit.graph.kinds import QUANTIZERS
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.simplify.quantized import is_per_tensor
 from onnxfit.simplify.rewrite import (
@@ -83,7 +84,7 @@ def _quantize_before(model: ir.Model, node: ir.Node) -> ir.Value | None:
 
 def _is_plain_int8(node: ir.Node | None) -> bool:
     """The scale has to be positive, for the largest integer to stand for the largest number."""
-    if node is None or kind(node) not in ("QuantizeLinear", "DequantizeLinear"):
+    if node is None or kind(node) not in QUANTIZERS:
         return False
     is_int8 = ir.DataType.INT8 in (first(node).dtype, node.outputs[0].dtype)
     return is_int8 and is_per_tensor(node) and (scalar(node.inputs[1]) or 0) > 0

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, operand
+from onnxfit.graph.kinds import QUANTIZERS
 from onnxfit.graph.shapes import rank
 from onnxfit.graph.sizes import sizes
 from onnxfit.graph.symbolic import BROADCASTING, integers, slices
@@ -31,7 +32,6 @@ UNARY = frozenset(
         *("Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Softplus", "Softsign"),
     }
 )
-QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 _ANY_INPUT = BROADCASTING | {"Concat", "PRelu"}

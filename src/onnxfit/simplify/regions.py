@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph.constants import constant_tensor, setting
+from onnxfit.graph.kinds import CONVOLUTIONS, QUANTIZERS
 from onnxfit.graph.minimum_cut import cheapest_choice
 from onnxfit.graph.shapes import dims, rank
 from onnxfit.simplify.moves import (
-    QUANTIZERS,
     SOFTMAXES,
     Move,
     added_axes,
@@ -44,7 +44,6 @@ _TRANSPOSE = 2**24
 """The price of a Transpose. Its size adds a few hundred, which only settles draws."""
 _RESHAPE = _TRANSPOSE // 8
 _TYPICAL_SIZE = 32
-_CONVOLUTIONS = ("Conv", "ConvTranspose")
 _MAX_CANDIDATES = 4
 _MAX_READERS = 64  # A mask may have a reader in every region, and each region would list them all.
 
@@ -126,7 +125,7 @@ def _candidates(model: ir.Model, region: list[ir.Node]) -> dict[Perm, list[ir.No
     def offer(perm: Perm, node: ir.Node, neighbour: ir.Node | None) -> None:
         if len(perm) == count and not is_ordered(perm):
             seeds = found.setdefault(perm, [])
-            if kind(neighbour) in _CONVOLUTIONS:
+            if kind(neighbour) in CONVOLUTIONS:
                 seeds.append(node)
 
     for node in region:

@@ -12,11 +12,12 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, constant_tensor
+from onnxfit.graph.kinds import CONVOLUTIONS
 from onnxfit.graph.shapes import rank
 from onnxfit.legalize.tuning.operands import BYTES, scale_axis, zero_points
 from onnxfit.simplify.rewrite import first, kind, made_by, take_name
 
-_CONVOLUTIONS, _RECURRENT = ("Conv", "ConvTranspose"), ("LSTM", "GRU", "RNN")
+_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def dequantize_once(model: ir.Model, node: ir.Node) -> ir.Value | None:
@@ -39,6 +40,6 @@ def dequantize_once(model: ir.Model, node: ir.Node) -> ir.Value | None:
 
 def _packs_floats(reader: ir.Node) -> bool:
     """In a quantised layer, the runtime would round float weights to a scale of its own."""
-    if kind(reader) in _CONVOLUTIONS:
+    if kind(reader) in CONVOLUTIONS:
         return made_by(reader.inputs[0], "DequantizeLinear") is None
     return kind(reader) in _RECURRENT

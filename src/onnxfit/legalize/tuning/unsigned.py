@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant_tensor, operand
 from onnxfit.graph.edit import following, interpose, remove_unused
-from onnxfit.graph.kinds import MEASURERS, REARRANGERS
+from onnxfit.graph.kinds import MEASURERS, QUANTIZERS, REARRANGERS
 from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.legalize.tuning.operands import (
     BYTE_ARITHMETIC_OPSET,
@@ -27,7 +27,6 @@ from onnxfit.simplify.weights import dense, derive
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 SHIFT = 128
 
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _SHIFTING = REARRANGERS | {"Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad"}
 _SHIFTING |= {"Clip", "Max", "Min", "MaxPool", "ReduceMax", "ReduceMin"}
 """Adding a number to all of their int8 inputs adds it to their output."""
@@ -39,7 +38,7 @@ def make_unsigned(model: ir.Model) -> bool:
     nodes = all_nodes(model.graph)
     if not has_qdq_opset(model) or not any(map(is_integer_product, nodes)):
         return False
-    signed = [node for node in nodes if kind(node) in _QUANTIZERS and _is_signed(node)]
+    signed = [node for node in nodes if kind(node) in QUANTIZERS and _is_signed(node)]
     # All or none: a product with one uint8 side and one int8 side could saturate.
     if not all(is_sound(node) and zero_points(node) is not None for node in signed):
         return False
