@@ -178,7 +178,7 @@ class _Step:
             return hidden
         step = cell.projection.scale
         if cell.is_integer:
-            hidden = b.rounded(hidden, self.intermediates[_HIDDEN])
+            hidden = _before_projection(b, hidden, self.intermediates[_HIDDEN])
             step = step * _scale(self.intermediates[_HIDDEN])
         bias = self._bias(b, [cell.projection_bias], [step]) if cell.projection_bias else None
         y = b.Gemm(hidden, stack(b, [cell.projection]), bias, transB=1)
@@ -211,6 +211,13 @@ class _Step:
         limits = [_INT16_STEPS * _scale(self.intermediates[gate]) for gate in gates]
         limit = np.repeat(np.array(limits, np.float32), self.cell.units)
         return b.Max(b.Min(total, limit), -limit)
+
+
+def _before_projection(b: Context, hidden: Value, tensor: Tensor) -> Value:
+    """Here the kernel negates the zero point, which mirrors the range that it keeps."""
+    scale = _scale(tensor)
+    zero = int(tensor.quantization.zero_point) if tensor.quantization else 0
+    return b.Mul(b.Clip(b.Round(b.Div(hidden, scale)), zero - 128, zero + 127), scale)
 
 
 def _scale(tensor: Tensor) -> float:

@@ -223,7 +223,7 @@ def test_integer_layers(name, scale, settings):
     x = net.input(integers(*shape), quant=(scale, -7))
     operands = [x, *IntegerLayer(8, **settings).operands(net, 6)]
     gates = [net.tensor(np.int16, [0], (2.0**-11, 0)) for _ in range(4)]
-    hidden = net.tensor(np.int8, [0], (1 / 128, 5))
+    hidden = net.tensor(np.int8, [0], (1 / 128, 100 if "projection" in settings else 5))
     kind = schema.LSTMOptionsT if name == "LSTM" else schema.UnidirectionalSequenceLSTMOptionsT
     y = net.tensor(np.int8, quant=(1 / 128, 5))
     net.op(name, operands, kind(TANH, 10.0, 0.5), y, intermediates=[*gates, hidden])

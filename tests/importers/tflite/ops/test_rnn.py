@@ -3,6 +3,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from onnxfit.errors import InputError
 from tests.importers.tflite.flatbuffer import Net, integers, schema
 from tests.importers.tflite.ops.test_lstm import NONE, RELU, RELU6, TANH, Layer, several, sizes
 from tests.support import normal, op_counts
@@ -74,6 +75,14 @@ def test_integer_svdf(state_scale):
     ]
     y = net.op("SVDF", inputs, schema.SVDFOptionsT(2, RELU), net.tensor(np.int8, quant=(0.02, -20)))
     net.check(y, steps=[[integers(2, 5, seed=step)] for step in range(6)], off_by=1)
+
+
+def test_an_svdf_whose_state_has_the_wrong_size():
+    net = Net()
+    inputs = [net.input(normal(1, 4)), normal(6, 4), normal(6, 7), None, net.variable([1, 9])]
+    net.returns(net.op("SVDF", inputs, schema.SVDFOptionsT(1, RELU)))
+    with pytest.raises(InputError, match="does not hold 7 steps of 6 filters"):
+        net.translate()
 
 
 def test_the_sum_of_an_integer_svdf_wraps_around():

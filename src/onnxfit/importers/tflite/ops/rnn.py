@@ -123,6 +123,8 @@ def svdf(
     operands = Operands(b, inputs)
     x, feature, time, state = operands[0], operands[1], operands[2], operands[4]
     filters, memory = time.tensor.shape
+    if state.tensor.shape[-1] != filters * memory:
+        raise ValueError(f"its state does not hold {memory} steps of {filters} filters")
     newest = _as_held(b, b.Gemm(x.value, stack(b, [feature]), transB=1), state)
     older = b.Slice(b.reshape(state.value, [-1, filters, memory]), [1], [memory], [2])
     history = b.Concat(older, b.Unsqueeze(newest, axes=[2]), axis=2)
