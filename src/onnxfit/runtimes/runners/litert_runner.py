@@ -6,6 +6,8 @@ import copy
 import mmap
 import shutil
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +22,8 @@ else:
 Tensors = dict[int, Any]
 
 LOADED: dict[str, Any] = {}
-TRACE: list[Tensors] = []
+TRACE: list[Callable[[int], Any]] = []
+"""For each step, how to read a tensor."""
 
 
 def version() -> str:
@@ -48,12 +51,14 @@ def run(path: str, kernels: str, steps: list[Tensors], outputs: list[int], reuse
 def trace(path: str, kernels: str, steps: list[Tensors], tensors: list[int]) -> dict[int, int]:
     """Keep tensors at every step for ``traced``, and return how many bytes each takes."""
     interpreter = _open(path, kernels, preserve=True)
-    TRACE[:] = [_step(interpreter, feed, tensors) for feed in steps]
-    return {index: sum(step[index].nbytes for step in TRACE) for index in tensors}
+    TRACE[:] = [_step(interpreter, feed, tensors).__getitem__ for feed in steps[:-1]]
+    _step(interpreter, steps[-1], [])
+    TRACE.append(partial(_read, interpreter))  # A copy would double the memory.
+    return {index: sum(read(index).nbytes for read in TRACE) for index in tensors}
 
 
 def traced(tensors: list[int], is_last: bool) -> list[Tensors]:
-    found = [{index: step[index] for index in tensors} for step in TRACE]
+    found = [{index: read(index) for index in tensors} for read in TRACE]
     if is_last:
         TRACE.clear()
     return found
