@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -144,3 +145,37 @@ def test_a_value_too_large_to_compute_is_refused_before_it_is_tried(tmp_path, ca
     source = save(tmp_path, text, {"sizes": np.array([10**6, 10**7])})
     status, _, err = command(capsys, "convert", source)
     assert (status, "'c' alone takes" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--data", "none*.npz"],
+        ["--no-verify", "--tolerance", "z=1"],
+        ["--no-verify", "--state", "z=x"],
+    ],
+)
+def test_a_glob_that_matches_nothing_is_wrong_usage(tmp_path, capsys, flags):
+    assert command(capsys, "convert", dense_model(tmp_path), *flags)[0] == 2
+
+
+def test_data_takes_a_glob(tmp_path, capsys):
+    for seed in range(3):
+        np.save(tmp_path / f"{seed}.npy", normal(1, 64, seed=seed))
+    _, out, _ = command(
+        capsys, "convert", dense_model(tmp_path), "--data", tmp_path / "*.npy", "--json"
+    )
+    assert len(json.loads(out)["inputs"]["samples"]) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do names follow the locale")
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_names_need_not_fit_the_locale(tmp_path, encoding):
+    (folder := tmp_path / os.fsdecode("é".encode(encoding))).mkdir()
+    source = dense_model(tmp_path).rename(folder / "é.onnx")
+    plain = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    flags = ["--precision", "fp16", "--external-data", "1MB", "--report", folder / "r.html"]
+    subprocess.run(
+        [sys.executable, "-m", "onnxfit", "convert", source, *flags], env=plain, check=True
+    )
+    assert (folder / "é_fp16.onnx_data").exists()

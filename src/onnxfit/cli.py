@@ -8,40 +8,54 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxfit import api
 from onnxfit.arguments import MAPPINGS, build_parser
-from onnxfit.errors import OnnxfitError, UsageError, VerificationError
-from onnxfit.options import Options
+from onnxfit.errors import INTERRUPTED, OnnxfitError, UsageError, VerificationError
+from onnxfit.options import FINISHING, Options
 from onnxfit.report.result import SCHEMA_VERSION, Result
 from onnxfit.report.terminal import summarise_check, summarise_conversion
 from onnxfit.report.words import printable
 from onnxfit.startup import collecting_seldom
 from onnxfit.version import __version__
 
-_INTERRUPTED = 130
+_STOPS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def program() -> int:
     """Run the command as a process of its own."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin at start-up.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
+    _on_signals(signal.default_int_handler)
     with collecting_seldom():
-        status = main(sys.argv[1:])
+        status = main(sys.argv[1:], finishing=lambda: _on_signals(signal.SIG_IGN))
+        _on_signals(signal.SIG_IGN)
         gc.freeze()  # The process is about to end, which frees all at once.
     return status
 
 
-def main(arguments: Sequence[str]) -> int:
-    """Run the command, and return its exit status."""
+def _on_signals(handler: Callable[..., Any] | signal.Handlers) -> None:
+    """Treat every polite request to stop alike, but for one that ``nohup`` has turned off."""
+    for number in signal.Signals:
+        if number.name in _STOPS and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+def main(arguments: Sequence[str], finishing: Callable[[], None] = lambda: None) -> int:
+    """Run the command, and return its exit status. From ``finishing`` on it should not stop."""
+
+    def progress(stage: str) -> None:
+        if stage == FINISHING:
+            finishing()
+        elif sys.stderr.isatty():
+            _show_progress(stage)
+
     try:
         given = vars(build_parser().parse_args(arguments))
         given |= {name: dict(given[name]) for name in MAPPINGS if given.get(name)}
-        if sys.stderr.isatty():
-            given["progress"] = _show_progress
+        given["progress"] = progress
         verb = given.pop("verb")
         return _targets(given) if verb == "targets" else _model(verb, given)
     except OnnxfitError as error:
@@ -49,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
         return error.exit_status
     except KeyboardInterrupt:
         _complain(OnnxfitError("interrupted"), as_json="--json" in arguments)
-        return _INTERRUPTED
+        return INTERRUPTED
 
 
 def _model(verb: str, given: dict[str, Any]) -> int:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
+
 
 class OnnxfitError(Exception):
     """A job that could not be done. Nothing was written."""

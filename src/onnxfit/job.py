@@ -76,6 +76,12 @@ def open_bench(source: Source, workspace: Workspace, tolerance: float) -> Bench:
     )
 
 
+def check_unused_globs(model: ir.Model, options: Options) -> None:
+    """With nothing to run, a glob that matches nothing is still a mistake."""
+    pair_state(model, options.state)
+    by_name("--tolerance", options.tolerance, [name_of(port) for port in model.graph.outputs])
+
+
 def find_device(
     profile: Profile, workspace: Workspace, notes: list[str], *, needed: bool = False
 ) -> Device | None:

@@ -21,6 +21,9 @@ Shapes = Mapping[str, int | Sequence[int]]
 """An input's name to its shape, or a dimension's name to its size."""
 Data = PathLike | Mapping[str, Any]
 
+FINISHING = "finishing"
+"""The last stage of progress, in which the files take their names."""
+
 T = TypeVar("T")
 
 

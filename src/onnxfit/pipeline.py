@@ -17,7 +17,7 @@ from onnxfit.files.destination import choose_output
 from onnxfit.graph.floats import NARROW, narrow_compute_type
 from onnxfit.importers import read_source
 from onnxfit.importers.source import Workspace
-from onnxfit.options import EVIDENCE_ORDER, Options, PathLike
+from onnxfit.options import EVIDENCE_ORDER, FINISHING, Options, PathLike
 from onnxfit.precision.observe import Observations, observe
 from onnxfit.precision.plan import Plan, Planner
 from onnxfit.precision.ranges import Range
@@ -80,6 +80,8 @@ def _convert(
             if narrow or options.report:
                 options.progress("measuring ranges")
                 seen = observe(bench, probe_samples(model, bench.samples, options, bench.state))
+        else:
+            job.check_unused_globs(model, options)
 
         # 6. Plan a type for each node.
         planner = _planner(model, narrow, profile, ports, weights(), seen, options)
@@ -117,6 +119,7 @@ def _convert(
         if files and path is None:
             result = replace(result, model=onnx.load(files[0]))
         elif files and path is not None:
+            options.progress(FINISHING)
             protected = [*source.paths, *filter(None, [source_path])]
             result = replace(result, files=publish(files, path.parent, protected))
         return result, None

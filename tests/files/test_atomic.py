@@ -100,3 +100,16 @@ def test_the_next_job_clears_what_a_killed_one_left_and_spares_a_live_one(tmp_pa
     with draft_folder(tmp_path / "other.onnx") as live:
         onnxfit.convert(tmp_path / "model.onnx", verify=False)
         assert list(tmp_path.glob("*.partial")) == [live]
+
+
+@posix
+def test_ctrl_c_is_too_late_once_the_files_take_their_names(tmp_path):
+    script = """
+import os, signal, sys, onnxfit.cli
+sys.addaudithook(lambda event, _: event == "os.rename" and os.kill(os.getpid(), signal.SIGINT))
+sys.exit(onnxfit.cli.program())
+"""
+    subprocess.run(
+        [sys.executable, "-B", "-c", script, "convert", dense_model(tmp_path)], check=True
+    )
+    assert (tmp_path / "model_fit.onnx").exists()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import mmap
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from onnxfit.errors import GraphError, InputError
 from onnxfit.files import protobuf, soundness
 from onnxfit.files.external import data_file
 from onnxfit.files.redeclared import mend_redeclared
-from onnxfit.files.skeleton import ANNOTATED, Skeleton, refer
+from onnxfit.files.skeleton import ANNOTATED, Skeleton, local_name, refer
 from onnxfit.graph.scopes import all_graphs
 from onnxfit.graph.tensors import INLINE_BYTES, MappedTensor, SparseTensor
 
@@ -86,9 +87,9 @@ def _locate_tensors(proto: onnx.ModelProto, path: Path) -> frozenset[Path]:
             soundness.check_inline(tensor, needed)
             continue
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
+        location = local_name(entries.get("location", ""))
         offset, length = entries.get("offset", "0"), entries.get("length", str(needed))
-        if not (isinstance(location, str) and _is_count(offset) and _is_count(length)):
+        if not (_is_count(offset) and _is_count(length)):
             raise InputError(f"the external data of {tensor.name!r} has no valid place")
         if location not in files:
             files[location] = data_file(path, location)
@@ -154,7 +155,8 @@ def _to_ir(proto: onnx.ModelProto, root: Path) -> ir.Model:
             stored = sparse[offset]
             values, indices = map(ir.serde.deserialize_tensor, (stored.values, stored.indices))
             return soundness.checked(SparseTensor(mapped(values), mapped(indices), stored.dims))
-        return MappedTensor(root / tensor.location, offset, tensor.dtype, tensor.shape.numpy())
+        file = root / local_name(os.fspath(tensor.location))
+        return MappedTensor(file, offset, tensor.dtype, tensor.shape.numpy())
 
     bodies = [function.graph for function in model.functions.values()]
     for graph in (graph for top in (model.graph, *bodies) for graph in all_graphs(top)):

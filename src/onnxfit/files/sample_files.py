@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -75,6 +76,10 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _expand(path: Path) -> list[Path]:
     with _reading(path):
+        if not path.exists() and glob.escape(str(path)) != str(path):  # Windows leaves it to us.
+            if matches := sorted(glob.glob(str(path))):  # noqa: PTH207
+                return [each for match in matches for each in _expand(Path(match))]
+            raise UsageError(f"--data {str(path)!r} matches nothing")
         if not path.is_dir():
             return [path]
         if found := list(_walk(path, set())):

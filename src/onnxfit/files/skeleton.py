@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,12 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from onnxfit.files import protobuf
 from onnxfit.graph.clone import with_graph
 from onnxfit.graph.scopes import defined_values
 from onnxfit.graph.tensors import INLINE_BYTES, SparseTensor
+
+_ENTRY_VALUE = 2
 
 Locate = Callable[[ir.TensorProtocol], tuple[str, int]]
 """Gives the location and offset to record for a large tensor."""
@@ -33,8 +37,17 @@ def refer(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> 
     """Make a tensor message point at its bytes."""
     tensor.data_location = onnx.TensorProto.EXTERNAL
     del tensor.external_data[:]
-    for key, value in (("location", location), ("offset", offset), ("length", length)):
+    # Runtimes open these very bytes. They need not be UTF-8, which only parsing lets pass.
+    field = protobuf.delimited(_ENTRY_VALUE, [os.fsencode(location)])
+    encoded = b"".join(piece for piece in field if isinstance(piece, bytes))
+    tensor.external_data.add(key="location").MergeFromString(encoded)
+    for key, value in (("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
+
+
+def local_name(location: str | bytes) -> str:
+    """Return a tensor's location as this locale spells the name of that file."""
+    return os.fsdecode(location.encode() if isinstance(location, str) else location)
 
 
 def serialize(model: ir.Model, locate: Locate) -> onnx.ModelProto:

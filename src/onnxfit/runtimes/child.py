@@ -139,17 +139,17 @@ class Child:
         most = self._limits.memory_bytes or psutil.virtual_memory().total * _DEFAULT_MEMORY_SHARE
         while True:
             talker.join(min(_POLL_SECONDS, self._limits.seconds))
+            if self._private_memory() > most:
+                raise LimitError(
+                    f"{self.title} ran out of memory while {stage}"
+                    f" (--max-memory is {most / 1e6:,.0f} MB)"
+                )
             if not talker.is_alive():
                 return
             if time.monotonic() > deadline:
                 raise LimitError(
                     f"{self.title} ran out of time while {stage}"
                     f" (--timeout is {self._limits.seconds:g} s)"
-                )
-            if self._private_memory() > most:
-                raise LimitError(
-                    f"{self.title} ran out of memory while {stage}"
-                    f" (--max-memory is {most / 1e6:,.0f} MB)"
                 )
 
     def _private_memory(self) -> int:

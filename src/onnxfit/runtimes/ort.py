@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from onnxfit.errors import RunnerError
 from onnxfit.options import Limits
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import ClosingSession, Feed
@@ -106,7 +108,9 @@ class OrtSession(ClosingSession):
 
     def close(self) -> None:
         if self._loaded_in is not None and self._loaded_in == self._child.life:
-            self._child.call("unload", f"unloading {self._title}", key=self._key)
+            # A child that died, as by Ctrl-C, holds nothing, and must not hide why the job ends.
+            with contextlib.suppress(RunnerError):
+                self._child.call("unload", f"unloading {self._title}", key=self._key)
         self._loaded_in = None
 
     def _load(self) -> None:
