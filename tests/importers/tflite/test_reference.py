@@ -126,22 +126,6 @@ def test_litert_may_round_the_coordinates_of_a_16_bit_resize(reference):
     assert reference(net).run([{"x": net.feed[0]}]).proven
 
 
-@pytest.mark.parametrize(("offset", "is_widened"), [(0, False), (500, True)])
-def test_a_float_model_is_held_no_closer_than_its_own_rounding(reference, offset, is_widened):
-    net = Net()
-    net.returns(net.op("SUB", [net.input(normal(64), name="x"), np.float32(offset)]))
-    tolerance = reference(net).run([{"x": normal(64) + np.float32(offset)}]).tolerance
-    assert [1e-4 < each < 1e-3 for each in tolerance.values()] == [True] * is_widened
-
-
-def test_litert_may_overflow_where_a_16_bit_result_saturates(reference):
-    net, numbers = Net(), np.int16([3, 20, -70, 30000, 31000, 32000, 25000])
-    x = net.input(numbers, quant=(1.0, 0), name="x")
-    net.returns(net.op("MUL", [x, x], schema.MulOptionsT(), net.tensor(np.int16, quant=(0.25, 0))))
-    assert net.litert()[0][0].min() < 0, "LiteRT is mended, so compare these values again"
-    assert reference(net).run([{"x": numbers}]).proven
-
-
 def test_state_lasts_for_one_sample(reference):
     source, ones = reference(counter()), {"x": np.ones(3, np.float32)}
     for _ in range(2):

@@ -15,19 +15,17 @@ from onnxfit.importers.tflite.part import Part, called_operators
 from onnxfit.importers.tflite.translation import Translation
 from onnxfit.runtimes.litert import LiteRt, Tensors
 from onnxfit.runtimes.session import Feed
-from onnxfit.verify.compare import is_float, measure
-from onnxfit.verify.reference import TOLERANCES, Expected
+from onnxfit.verify.compare import measure
+from onnxfit.verify.reference import Expected
 
 QUANTIZED_FLOOR = 2e-2
 SPREAD_MARGIN = 2.0
-NOISE_MARGIN, MOST_NOISE = 8.0, 2e-3
-"""A float model's rounding is measured once, so it gets a wide margin. A jump is not rounding."""
 
 Errors = dict[str, float]
 
 
 class LiteRtReference:
-    """A float model is held to the first kernel set that runs it, as far as its rounding allows.
+    """A float model is held to the first kernel set that runs it.
 
     A quantised one is checked layer by layer on the first sample. What rounding then does to its
     outputs is measured on each sample, and sets the tolerance: the spread among LiteRT's kernel
@@ -77,7 +75,7 @@ class LiteRtReference:
             return self._with_tolerance(fed, ours, answers, named)
         if self._stands_still(answers) and not self._proven:
             self._proven = self._layers.run(fed)
-        return Expected(answers, self._rounding_noise(fed, answers), proven=bool(self._proven))
+        return Expected(answers, proven=bool(self._proven))
 
     def versions(self) -> Mapping[str, str]:
         return {"ai-edge-litert": self._litert.version()}
@@ -86,20 +84,6 @@ class LiteRtReference:
         stateful = bool(self._imported.state)
         runs = self._litert.runs(fed, list(self._outputs.values()), stateful=stateful)
         return ([self._named(step) for step in run] for run in runs)
-
-    def _rounding_noise(self, fed: Sequence[Tensors], answers: Sequence[Feed]) -> Errors:
-        """Return tolerances for the outputs that the last bit of the inputs already moves far.
-
-        No two runtimes round alike, so none can be held closer than the source is to itself.
-        """
-        nudged = [{index: _nudged(array) for index, array in step.items()} for step in fed]
-        errors = self._errors(next(self._runs(nudged)), answers)
-        return {
-            name: NOISE_MARGIN * error
-            for name, error in errors.items()
-            if is_float(answers[0][name])
-            and TOLERANCES["float32"] < NOISE_MARGIN * error <= MOST_NOISE
-        }
 
     def _named(self, tensors: Tensors) -> Feed:
         clear_unwritten(self._operators, self._index, tensors)
@@ -156,13 +140,6 @@ class LiteRtReference:
 def _widened(tolerance: Errors, errors: Errors) -> Errors:
     finite = {name: error for name, error in errors.items() if np.isfinite(error)}
     return {name: max(old, SPREAD_MARGIN * finite.get(name, 0)) for name, old in tolerance.items()}
-
-
-def _nudged(array: Array) -> Array:
-    """Change the last bit of each fraction. Whole numbers may serve as indices or counts."""
-    if array.dtype != np.float32:
-        return array
-    return np.where(array == np.round(array), array, np.nextafter(array, np.float32(np.inf)))
 
 
 def _centred(array: Array, tensor: Tensor) -> Array:
