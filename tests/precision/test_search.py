@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import onnxfit
+from onnxfit.precision.blame import blame_roundings
 from tests.support import dense_model, node_types, normal, proto, relative_error, run, run_in_numpy
 
 
@@ -44,3 +45,23 @@ def test_a_model_that_is_all_overflow_is_refused_with_the_type_that_helps():
     model = proto("(float[64] x) => (float[64] y) { square = Mul(x, x) y = Div(square, x) }")
     with pytest.raises(onnxfit.VerificationError, match=r"(?s)'square'.*bf16"):
         onnxfit.convert(model, precision="fp16", data={"x": np.full(64, 1000, np.float32)})
+
+
+def test_products_are_won_back_when_the_estimates_mislead(monkeypatch):
+    def misleading(*arguments, **keywords):
+        """Blame the true culprits least. The last weight is spared, so that something stays."""
+        blame = blame_roundings(*arguments, **keywords)
+        return {
+            value: float(value.name not in ("w", "near")) + 0.1
+            for value in blame
+            if value.name != "w3"
+        }
+
+    monkeypatch.setattr("onnxfit.precision.search.blame_roundings", misleading)
+    stages = []
+    result = onnxfit.convert(
+        cancelling_model(), precision="fp16", data={"x": normal(4, 64)}, progress=stages.append
+    )
+    assert any("again" in stage for stage in stages)
+    assert result.narrow_share >= 0.25
+    assert max(output.error for output in result.outputs) < 1e-2

@@ -25,11 +25,12 @@ _LEAST_SHARES = (0, 0, 0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 1)
 _NODE_COST = 0.002
 """What widening any node costs in casts, as a share of the model's multiplying."""
 _MOST_WORK_IN_A_ROUND = 0.25
-_WORTH_A_RUN, _MOST_STEPS_BACK = 0.04, 5
+_WORTH_A_RUN = 0.04
 _MANY_WEIGHTS = 50e6
 """Runs of a larger model are dear, so it gets one step back where others get two."""
 _WORTHWHILE_SHARE = 0.25
 """A margin is not worth the last of the gain: a plan within the tolerance may stop here."""
+_THIN_MARGIN, _MOST_TRIES, _MOST_REFUSALS = 0.85, 16, 6
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Search:
                 last = attempt
         if (best := _best(attempts)) is None:
             return None
+        if attempts[0].share >= _WORTHWHILE_SHARE:
+            best = self._win_back(best)
         self._settled = best.exact
         return best.plan
 
@@ -89,10 +92,7 @@ class Search:
         weights = sum(
             found.size for value, found in ranges.items() if value.const_value is not None
         )
-        usual = 1 if weights > _MANY_WEIGHTS else 2
-        for step in range(_MOST_STEPS_BACK):
-            if step >= usual and passed.share >= _WORTHWHILE_SHARE:
-                return
+        for _ in range(1 if weights > _MANY_WEIGHTS else 2):
             middle = (len(failed.exact) + len(passed.exact)) // 2
             if failed.share - passed.share < _WORTH_A_RUN or middle == len(failed.exact):
                 return
@@ -100,6 +100,24 @@ class Search:
                 yield attempt
                 is_enough = attempt.verdict.excess <= MARGIN
                 failed, passed = (failed, attempt) if is_enough else (attempt, passed)
+
+    def _win_back(self, best: _Attempt) -> _Attempt:
+        """If little is left narrow the estimates misled, so try the largest products one by one."""
+        work = self.planner.survey.work
+        held = {node for value in best.exact for node in _holders(value) if node in work}
+        largest = sorted((node for node in work if node in held), key=lambda node: -work[node])
+        refusals = 0
+        for node in largest[:_MOST_TRIES]:
+            # Where not one of the first few can come back, the error is not in a few of them.
+            if best.share >= _WORTHWHILE_SHARE or refusals == _MOST_REFUSALS:
+                break
+            self.progress(f"searching: {best.share:.0%} narrow, trying {node.name} again")
+            attempt = self._try([value for value in best.exact if node not in _holders(value)])
+            if attempt and attempt.verdict.excess <= _THIN_MARGIN and attempt.share > best.share:
+                best, refusals = attempt, 0
+            else:
+                refusals += 1
+        return best
 
     def _suspects(
         self, last: _Attempt, least_share: float, cleared: Collection[ir.Value]

@@ -78,7 +78,7 @@ def test_float16_weights_stay_float16(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), itertools.product(LAYERS, [np.uint8, np.int8, np.int16])
+    ("name", "dtype"), list(itertools.product(LAYERS, [np.uint8, np.int8, np.int16]))
 )
 def test_quantized(name, dtype):
     net = Net()

@@ -11,7 +11,7 @@ SCALES = {np.int8: (0.03, -9), np.uint8: (0.02, 100), np.int16: (2e-4, 0)}
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    itertools.permutations([np.float32, np.int32, np.uint8, np.int64, bool], 2),
+    list(itertools.permutations([np.float32, np.int32, np.uint8, np.int64, bool], 2)),
 )
 def test_cast(source, target):
     check_op("CAST", [np.array([0, 0.4, 1.6, 7.5, 200]).astype(source)], outputs=target)

@@ -50,7 +50,7 @@ def test_gather_serves_only_where_no_resize_does():
     assert counts(14, 28) == counts(13, 5) == {"Resize": 1, "Transpose": 2}
 
 
-@pytest.mark.parametrize(("name", "flags"), itertools.product(OPTIONS, FLAGS))
+@pytest.mark.parametrize(("name", "flags"), list(itertools.product(OPTIONS, FLAGS)))
 @pytest.mark.parametrize("dynamic", [(0,), (1, 2), (0, 1, 2)])
 def test_a_constant_size_is_one_node_whatever_is_dynamic(name, flags, dynamic):
     net = Net()
