@@ -37,7 +37,10 @@ def second_opinion(
     activations: Mapping[str, ir.Node],
 ) -> dict[str, Finding]:
     """Return findings for the outputs named in ``behind_selection`` and ``activations``."""
-    on_cpu, watched = bench.on_cpu(bench.baseline), [*selections, *activations.values()]
+    watched = [*selections, *activations.values()]
+    # Like is compared with like: fused integer kernels round otherwise than the nodes one by one.
+    is_plain = subject.is_device or subject.transform is not None
+    on_cpu = bench.on_cpu(bench.baseline) if is_plain else subject.running(bench.baseline)
     leader, follower = bench.copy_of(on_cpu), bench.copy_of(subject)
     entering = _expose_inputs(leader, watched)
     _expose_inputs(follower, watched)
