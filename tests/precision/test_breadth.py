@@ -51,7 +51,9 @@ def flat(outputs):
 def matches(actual, expected):
     for got, wanted in zip(flat(actual), flat(expected), strict=True):
         if wanted.dtype.kind != "f":
-            return np.array_equal(got, wanted)
+            if not np.array_equal(got, wanted):
+                return False
+            continue
         fits = np.abs(wanted) <= 65504
         if got.shape != wanted.shape or relative_error(got[fits], wanted[fits]) > 1e-2:
             return False
