@@ -8,6 +8,9 @@ An operand is a tensor's index, an array or a list (a constant), or None (omitte
 schema's own objects, ``schema.AddOptionsT(...)``; or for a custom operator, a dict or bytes.
 """
 
+import atexit
+import functools
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -24,6 +27,14 @@ from tests.support import assert_valid, run
 XNNPACK = OpResolverType.AUTO
 OPTIMISED = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 REFERENCE = OpResolverType.BUILTIN_REF
+
+
+@functools.cache
+def _lasting_folder():
+    """Weights stay in their files, so those have to outlive every model that was read from them."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 class Net:
@@ -120,11 +131,8 @@ class Net:
 
     def translate(self, extra=None, **options):
         """Return the importer's ``Source``."""
-        folder = tempfile.TemporaryDirectory()
-        path = self.save(Path(folder.name, "net.tflite"))
-        source = translate_tflite(path, Options.from_keywords(options), extra)
-        source.model.meta["folder"] = folder  # Weights stay in the file.
-        return source
+        path = self.save(Path(tempfile.mkdtemp(dir=_lasting_folder()), "net.tflite"))
+        return translate_tflite(path, Options.from_keywords(options), extra)
 
     def litert(self, steps=None, kernels=OPTIMISED):
         """Return LiteRT's outputs at each step. A step is a list of inputs."""
