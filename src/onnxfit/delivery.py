@@ -127,9 +127,8 @@ class Delivery:
         return plan, found
 
     def _tracer(self, verdict: Verdict, seen: Observations) -> Tracer:
-        sample = verdict.worst[1].worst_sample
-        assert self.examiner is not None and sample is not None
-        return Tracer(self.examiner.bench, sample, {k: r.size for k, r in seen.ranges.items()})
+        assert self.examiner is not None
+        return Tracer(self.examiner.bench, verdict.worst_sample, seen.sizes)
 
     def _explain(self, verdict: Verdict, seen: Observations) -> Problem:
         name, finding = verdict.worst

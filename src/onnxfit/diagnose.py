@@ -32,8 +32,9 @@ from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
 from onnxfit.runtimes.devices import Device
 from onnxfit.targets import Profile, load_profile
+from onnxfit.targets.profile import CPU
 from onnxfit.verify.bench import Bench
-from onnxfit.verify.examine import CPU, Examination, Examiner, Stored
+from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.trace import Tracer
 
 _MOST_ROUNDING = 0.5
@@ -254,8 +255,7 @@ def _divergences(
 ) -> tuple[dict[str, float], list[Problem]]:
     verdict = found.worst
     finding = verdict.worst[1]
-    assert finding.worst_sample is not None
-    tracer = Tracer(bench, finding.worst_sample, {k: r.size for k, r in seen.ranges.items()})
+    tracer = Tracer(bench, verdict.worst_sample, seen.sizes)
     errors = tracer.errors(verdict.subject)
     problems = [
         Problem(record.name, f"the output is wrong: {words.output_line(record)}", fix)

@@ -20,9 +20,9 @@ from onnxfit.legalize.ports import ChangedReference, change_ports
 from onnxfit.options import Options, by_name
 from onnxfit.runtimes.devices import Device, open_device
 from onnxfit.targets import Profile
+from onnxfit.targets.profile import CPU
 from onnxfit.verify.bench import Bench
 from onnxfit.verify.cases import Answers
-from onnxfit.verify.examine import CPU
 from onnxfit.verify.reference import TOLERANCES
 from onnxfit.verify.samples import gather_samples, pair_state
 from onnxfit.verify.stand_ins import has_randomness

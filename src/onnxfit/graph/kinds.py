@@ -40,6 +40,13 @@ ROUNDERS = frozenset({"Floor", "Ceil", "Round"})
 
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 
+USUAL_ACTIVATIONS = {
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "RNN": ["Tanh"],
+}
+"""What a recurrent operator applies unless its attributes say otherwise."""
+
 
 def is_random(node: ir.Node) -> bool:
     """Say whether a node may draw random numbers, as Dropout does when given a training mode."""

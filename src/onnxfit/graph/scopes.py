@@ -33,6 +33,11 @@ def all_nodes(graph: ir.Graph) -> list[ir.Node]:
     return found
 
 
+def with_nested(node: ir.Node) -> list[ir.Node]:
+    """Return a node, and every node in its bodies."""
+    return [node, *(inner for body in subgraphs(node) for inner in all_nodes(body))]
+
+
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     """Return a graph and every graph nested in it, outermost first."""
     bodies = (body for node in filter(_may_nest, graph) for body in subgraphs(node))

@@ -26,7 +26,7 @@ from onnxfit.legalize.quirks import (
     Quirk,
 )
 from onnxfit.targets import Profile, load_profile
-from onnxfit.targets.profile import open_slots
+from onnxfit.targets.profile import CPU, open_slots
 
 _PLANNED = ("tensor(float)", "tensor(float16)", "tensor(bfloat16)")
 _ON_CPU = "left to the CPU provider"
@@ -143,7 +143,7 @@ class _Target:
         stand_ins: Mapping[str, Sequence[str]]
         if self._planned:
             stand_ins = dict.fromkeys(_PLANNED, _PLANNED)
-        elif profile.provider == "CPUExecutionProvider" and _reads_float16(node):
+        elif profile.provider == CPU and _reads_float16(node):
             # It widens such a node by itself.
             stand_ins = {"tensor(float16)": ("tensor(float)",)}
         else:

@@ -42,6 +42,10 @@ class Observations:
     probes: Sequence[str] = ()
     """The other scales and lengths that the ranges also cover."""
 
+    @property
+    def sizes(self) -> dict[str, float]:
+        return {name: found.size for name, found in self.ranges.items()}
+
 
 def observe(bench: Bench, probes: Sequence[Sample] = ()) -> Observations:
     """Run the float32 model on the samples. Probes only stretch the extremes."""

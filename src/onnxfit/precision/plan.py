@@ -19,10 +19,10 @@ from onnxfit.precision.rescale import Rescale, choose_rescale, sum_peak
 from onnxfit.precision.slots import Slots, narrow_slots, takes_any_float
 from onnxfit.precision.survey import Survey
 from onnxfit.targets import Profile
+from onnxfit.targets.profile import CUDA
 
 _SMALLEST_STORED = 128
 """Fewer elements than this save less than their Cast node takes."""
-_CUDA = "CUDAExecutionProvider"
 _LONG_LIKE_SIGNED_SUM = 1024
 
 COST = "narrowing it would save less than its casts take"
@@ -69,7 +69,7 @@ class Planner:
                 self.slots[node] = found
             elif found is not None:
                 self._fixed[node] = found
-        self._fusions = find_fusions(survey.nodes) if profile.provider == _CUDA else Fusions()
+        self._fusions = find_fusions(survey.nodes) if profile.provider == CUDA else Fusions()
         self._groups = [[n for n in group if n in self.slots] for group in self._fusions.groups]
         self._apply_rules()
         narrow_ports = {name for name, each in ports.items() if each == dtype}

@@ -123,8 +123,7 @@ class Search:
         self, last: _Attempt, least_share: float, cleared: Collection[ir.Value]
     ) -> list[ir.Value]:
         survey, verdict = self.planner.survey, last.verdict
-        sample = verdict.worst[1].worst_sample
-        assert sample is not None
+        sample = verdict.worst_sample
         if self._tracer is None or self._tracer.sample != sample:
             sizes = {name_of(value): found.size for value, found in survey.ranges.items()}
             self._tracer = Tracer(self.bench, sample, sizes)

@@ -12,6 +12,7 @@ from onnxfit.graph.schemas import Schema, Slot, find_schema
 
 OLDEST_OPSET = 7
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 RUNNERS = ("onnxruntime", "webgpu", "openvino", "myriad")
 
 MAIN = ""

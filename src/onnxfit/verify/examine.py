@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,11 +25,11 @@ from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.devices import Device, Loaded
 from onnxfit.runtimes.session import Session
 from onnxfit.targets import Profile
+from onnxfit.targets.profile import CPU
 from onnxfit.verify.bench import Bench, Subject
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.judge import judge
 
-CPU = "CPUExecutionProvider"
 _LARGEST_OPTIMISED = 64 << 20
 """Optimising copies every weight, and widens the narrow ones, so a larger file runs as written."""
 
@@ -60,7 +60,6 @@ class Examination:
     verdicts: list[Verdict] = field(default_factory=list)
     evidence: Evidence = "simulated"
     notes: list[str] = field(default_factory=list)
-    fallback_nodes: Sequence[str] = ()
 
     @property
     def worst(self) -> Verdict:
@@ -90,11 +89,12 @@ class Examiner:
         if self.device is not None and not self.bench.unrunnable:
             self._on_device(self.device, stored, found)
         idle = [k for k, f in found.verdicts[0].findings.items() if not f.moved]
-        if idle and not self._is_one_real_sample():
+        proves_little = bool(idle) and not self._is_one_real_sample()
+        if proves_little:
             found.notes.append(f"{listing(idle)} never moved, so matching it proves little.")
         compared = found.verdicts[0].findings.keys() | self.bench.state.keys()
         left_out = any(port.name not in compared for port in self.bench.baseline.graph.outputs)
-        if self.bench.unrunnable or left_out or (idle and not self._is_one_real_sample()):
+        if self.bench.unrunnable or left_out or proves_little:
             found.evidence = "partial"
         return found
 
@@ -135,7 +135,6 @@ class Examiner:
     def _on_device(self, device: Device, stored: Stored, found: Examination) -> None:
         with device.load(stored.for_device) as loaded:
             found.notes += loaded.notes
-            found.fallback_nodes = loaded.fallback_nodes
             if not loaded.runs:
                 self._compare_shapes(device, loaded)
                 found.evidence = "compiled"

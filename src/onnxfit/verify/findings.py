@@ -57,6 +57,12 @@ class Verdict:
     def worst(self) -> tuple[str, Finding]:
         return max(self.findings.items(), key=lambda item: item[1].excess)
 
+    @property
+    def worst_sample(self) -> Sample:
+        sample = self.worst[1].worst_sample
+        assert sample is not None
+        return sample
+
 
 def against_source(bench: Bench, name: str, got: Any, wanted: Any, expected: Expected) -> Measure:
     if name in bench.zero_points and got is not None:

@@ -12,7 +12,7 @@ from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.edit import interpose, remove_unused
 from onnxfit.graph.kinds import is_random
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_nodes, defined_values, read_values, subgraphs
+from onnxfit.graph.scopes import all_nodes, defined_values, read_values, subgraphs, with_nested
 from onnxfit.graph.tensors import INLINE_BYTES, RecastTensor
 
 
@@ -33,7 +33,7 @@ def cut_before(model: ir.Model, unrunnable: Collection[str]) -> None:
     graph, lost = model.graph, set[ir.Value]()
     exposed = []
     for node in list(graph):
-        inner = [node, *(each for body in subgraphs(node) for each in all_nodes(body))]
+        inner = with_nested(node)
         blocked = any(each.name in unrunnable for each in inner)
         if blocked or not lost.isdisjoint(read_values(node)):
             lost.update(node.outputs)

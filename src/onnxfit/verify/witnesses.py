@@ -16,7 +16,7 @@ from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.floats import FLOATS, tensor_type
 from onnxfit.graph.kinds import MEASURERS, REARRANGERS, ROUNDERS
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_nodes, read_values, subgraphs
+from onnxfit.graph.scopes import read_values, with_nested
 from onnxfit.graph.tensors import INLINE_BYTES, Array
 
 _RANKINGS = frozenset({"NonMaxSuppression", "TopK", "NonZero", "Unique"})
@@ -66,7 +66,7 @@ def find_witnesses(graph: ir.Graph) -> tuple[dict[str, Witnesses], list[ir.Node]
     selected, ranked, selections = set[ir.Value](), set[ir.Value](), []
     for node in graph:
         reads = read_values(node)
-        inner = [node, *(each for body in subgraphs(node) for each in all_nodes(body))]
+        inner = with_nested(node)
         if node.op_type not in MEASURERS and any(v in signal or _is_weight(v) for v in reads):
             signal.update(node.outputs)
             found = [each for each in inner if _is_selection(each)]

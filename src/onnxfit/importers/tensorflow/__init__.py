@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnxfit.errors import InputError, RunnerError, UnsupportedError, UsageError
 from onnxfit.graph.kinds import is_random
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_nodes, read_values, subgraphs
+from onnxfit.graph.scopes import read_values, with_nested
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.importers.tensorflow.ports import Selection, choose_ports
 from onnxfit.importers.tensorflow.runner import Converted, TensorFlow, TensorFlowReference
@@ -138,7 +138,7 @@ def _unused(name: str, taken: set[str]) -> str:
 def _random_outputs(model: ir.Model) -> list[str]:
     drawn: set[ir.Value] = set()
     for node in model.graph:
-        inner = [node, *(each for body in subgraphs(node) for each in all_nodes(body))]
+        inner = with_nested(node)
         if any(map(is_random, inner)) or not drawn.isdisjoint(read_values(node)):
             drawn.update(node.outputs)
     return [name_of(port) for port in model.graph.outputs if port in drawn]

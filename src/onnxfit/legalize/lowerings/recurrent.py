@@ -12,17 +12,13 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, operand
 from onnxfit.graph.edit import is_used
+from onnxfit.graph.kinds import USUAL_ACTIVATIONS
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.legalize.lowerings.registry import Lowered, dtype_of, given, lowers
 from onnxfit.legalize.retyping import copy_node
 
 _MOST_STEPS = 1024
-_USUAL_ACTIVATIONS = {
-    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
-    "GRU": ["Sigmoid", "Tanh"],
-    "RNN": ["Tanh"],
-}
 _PLAIN_ACTIVATIONS = {name.lower(): name for name in ("Sigmoid", "Tanh", "Relu", "HardSigmoid")}
 
 State = list[ir.Value]
@@ -85,7 +81,7 @@ def unroll(b: Builder, node: ir.Node) -> Lowered:
     sizes, weights = static_shape(x), static_shape(node.inputs[2])
     if not sizes or not weights or not 0 < sizes[1 if batch_first else 0] <= _MOST_STEPS:
         return None
-    directions, usual = weights[0], _USUAL_ACTIVATIONS[node.op_type]
+    directions, usual = weights[0], USUAL_ACTIVATIONS[node.op_type]
     names = [name.lower() for name in attribute(node, "activations", usual * directions)]
     tuned = attribute(node, "activation_alpha") or attribute(node, "activation_beta")
     if tuned or not _PLAIN_ACTIVATIONS.keys() >= set(names):

@@ -10,11 +10,10 @@ from onnxfit.errors import MissingRuntimeError, RunnerError
 from onnxfit.options import Options
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.devices.device import Device, Loaded
-from onnxfit.targets.profile import Profile
+from onnxfit.targets.profile import CPU, Profile
 
 __all__ = ["Device", "Loaded", "open_device"]
 
-_CPU = "CPUExecutionProvider"
 _WEBGPU = "WebGpuExecutionProvider"
 
 
@@ -56,7 +55,7 @@ def open_device(profile: Profile, options: Options, cleanup: ExitStack) -> Devic
 def _recipe(profile: Profile) -> _Recipe:
     match profile.runner:
         case "onnxruntime":
-            provider = profile.provider or _CPU
+            provider = profile.provider or CPU
             return _Recipe(
                 "ort_runner",
                 f"ONNX Runtime's {provider}",

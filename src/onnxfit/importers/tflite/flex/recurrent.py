@@ -6,14 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxfit.graph.kinds import USUAL_ACTIVATIONS
 from onnxfit.importers.tflite.context import INT32, INT64, Context, Value
 from onnxfit.importers.tflite.flex.attributes import flex
-
-_USUAL_ACTIVATIONS = {
-    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
-    "GRU": ["Sigmoid", "Tanh"],
-    "RNN": ["Tanh"],
-}
 
 
 class _Mask:
@@ -83,7 +78,7 @@ def recurrent(
             return b.Squeeze(value, axes=[axis])
         return b.Gather(value, np.int64(index), axis=axis)
 
-    usual = _USUAL_ACTIVATIONS[kind] * directions
+    usual = USUAL_ACTIVATIONS[kind] * directions
     y, *last = b.node(
         kind,
         mask.pack(x) if mask else x,
