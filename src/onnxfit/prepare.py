@@ -57,15 +57,12 @@ def prepare(
         notes.append("The weights were also listed as inputs, and are now constants.")
     adapt_ports(source, options)
     fix_shapes(model, options.shape, [name for name, c in source.changes.items() if c.transposed])
-    ports = port_types(model, options, dtype if dtype in NARROW else narrow_compute_type(model))
+    narrow = dtype if dtype in NARROW else narrow_compute_type(model)
+    ports = port_types(model, options, narrow, source.state)
     if dtype == FLOAT or (dtype and not _has_narrow_sequence_port(model)):
         widen(model)
     if options.opset is not None:
-        if not profile.min_opset <= options.opset <= profile.max_opset:
-            raise UsageError(
-                f"{profile.name} reads opsets {profile.min_opset} to {profile.max_opset},"
-                f" not --opset {options.opset}"
-            )
+        _refuse_unreadable_opset(options.opset, profile, options.verify)
         move_to_opset(model, options.opset)
     elif source.refusal and model.opset_imports[""] > (newest := load_profile("cpu").max_opset):
         notes.append(f"Moved to opset {newest}, the newest that ONNX Runtime reads.")
@@ -89,6 +86,19 @@ def prepare(
         simplify(model, fuse=False, fold_affine=fold_affine)
     notes += tune(model, profile)  # Last, since simplifying would undo some of it.
     return ports
+
+
+def _refuse_unreadable_opset(opset: int, profile: Profile, verify: bool) -> None:
+    if not profile.min_opset <= opset <= profile.max_opset:
+        raise UsageError(
+            f"{profile.name} reads opsets {profile.min_opset} to {profile.max_opset},"
+            f" not --opset {opset}"
+        )
+    if verify and opset > (newest := load_profile("cpu").max_opset):
+        raise UsageError(
+            f"ONNX Runtime verifies the result, and reads no opset past {newest}; use"
+            f" --opset {newest}, or add --no-verify to write opset {opset} unchecked"
+        )
 
 
 def _has_narrow_sequence_port(model: ir.Model) -> bool:

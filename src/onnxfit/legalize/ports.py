@@ -16,11 +16,12 @@ from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, fed_inputs
 from onnxfit.graph.shapes import dims, infer_shapes
 from onnxfit.graph.tensors import Array
-from onnxfit.options import Layout, Options, PortType, Shapes, by_name, matching
+from onnxfit.options import Layout, Options, PortType, Shapes, matching
 from onnxfit.runtimes.session import Feed
 from onnxfit.verify.reference import Expected, Reference
 from onnxfit.verify.samples.port_change import TO_NCHW, TO_NHWC, PortChange
 from onnxfit.verify.samples.ports import fits
+from onnxfit.verify.samples.state import cache_pairs, resolve_state
 
 _MOST_IMAGE_CHANNELS = 4
 
@@ -124,6 +125,22 @@ def weights_out_of_ports(model: ir.Model) -> bool:
     return True
 
 
+def io_choices(model: ir.Model, options: Options, state: Mapping[str, str]) -> dict[str, PortType]:
+    """Resolve ``--io`` to ports. A glob that names one side of paired state names both.
+
+    ``state`` is the importer's. An output that is fed back has to have its input's type.
+    """
+    pairs = {**cache_pairs(model), **state, **resolve_state(model, options.state)}
+    partners = {**pairs, **{fed: output for output, fed in pairs.items()}}
+    names = [name_of(port) for port in (*model.graph.inputs, *model.graph.outputs)]
+    return {
+        side: choice
+        for glob, choice in options.io.items()
+        for name in matching("--io", glob, names)
+        for side in (name, partners.get(name, name))
+    }
+
+
 def change_ports(
     model: ir.Model,
     options: Options,
@@ -132,7 +149,7 @@ def change_ports(
 ) -> dict[str, PortChange]:
     """Give quantised ports floats and image ports NCHW, where the options ask for it."""
     graph, changes = model.graph, {}
-    wanted = by_name("--io", options.io, _port_names(graph))
+    wanted = io_choices(model, options, state)
     for port in [*fed_inputs(graph), *graph.outputs]:
         name, dtype = name_of(port), tensor_type(port)
         is_state = name in state or name in state.values()
@@ -166,11 +183,11 @@ def port_options(result: ir.Model, source: ir.Model) -> Options:
 
 
 def port_types(
-    model: ir.Model, options: Options, narrow: ir.DataType | None
+    model: ir.Model, options: Options, narrow: ir.DataType | None, state: Mapping[str, str]
 ) -> dict[str, ir.DataType]:
     """Return the float type that each float port is to have."""
     graph = model.graph
-    wanted = by_name("--io", options.io, _port_names(graph))
+    wanted = io_choices(model, options, state)
     types = {}
     for port in (*graph.inputs, *graph.outputs):
         choice = wanted.get(name := name_of(port), "source")
@@ -182,10 +199,6 @@ def port_types(
             dtype = FLOAT
         types[name] = narrow if choice == "narrow" and narrow else dtype
     return types
-
-
-def _port_names(graph: ir.Graph) -> list[str]:
-    return [name_of(port) for port in (*graph.inputs, *graph.outputs)]
 
 
 def _is_nhwc_image(port: ir.Value) -> bool:

@@ -11,11 +11,30 @@ from onnxfit.errors import UsageError
 from onnxfit.graph.names import name_of
 from onnxfit.options import listing
 
+_PAST = re.compile(r"past(?:_key_values?)?((?:[._/\d].*)?)")
+_PRESENT = re.compile(r"presents?(?:_key_values?)?((?:[._/\d].*)?)")
+
 
 def pair_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
+    """Resolve ``--state`` to the input that each output is fed to, and refuse what cannot be."""
+    outputs, inputs = _ports(model)
+    pairs = resolve_state(model, globs)
+    feeders: dict[str, str] = {}
+    for source, target in pairs.items():
+        if (other := feeders.setdefault(target, source)) != source:
+            raise UsageError(f"--state feeds both {other!r} and {source!r} to {target!r}")
+        given, wanted = outputs[source].dtype, inputs[target].dtype
+        if given and wanted and given != wanted:
+            raise UsageError(
+                f"--state feeds {source!r}, which is {given.name.lower()}, to {target!r}, "
+                f"which is {wanted.name.lower()}"
+            )
+    return pairs
+
+
+def resolve_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
     """Resolve ``OUTPUT_GLOB=INPUT_GLOB`` to names: a pair's wildcards stand for the same text."""
-    outputs = {name_of(value): value for value in model.graph.outputs}
-    inputs = {name_of(value): value for value in model.graph.inputs}
+    outputs, inputs = _ports(model)
     pairs: dict[str, str] = {}
     for output_glob, input_glob in globs.items():
         sources = _captures(output_glob, outputs, "output")
@@ -28,17 +47,20 @@ def pair_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
                 f"({listing(targets.values())})"
             )
         pairs |= found
-    feeders: dict[str, str] = {}
-    for source, target in pairs.items():
-        if (other := feeders.setdefault(target, source)) != source:
-            raise UsageError(f"--state feeds both {other!r} and {source!r} to {target!r}")
-        given, wanted = outputs[source].dtype, inputs[target].dtype
-        if given and wanted and given != wanted:
-            raise UsageError(
-                f"--state feeds {source!r}, which is {given.name.lower()}, to {target!r}, "
-                f"which is {wanted.name.lower()}"
-            )
     return pairs
+
+
+def cache_pairs(model: ir.Model) -> dict[str, str]:
+    """Pair a key-value cache by its usual names: ``present.0.key`` to ``past_key_values.0.key``."""
+    outputs, inputs = _ports(model)
+    past = {match[1]: name for name in inputs if (match := _PAST.fullmatch(name))}
+    present = {match[1]: name for name in outputs if (match := _PRESENT.fullmatch(name))}
+    return {name: past[rest] for rest, name in present.items() if rest in past}
+
+
+def _ports(model: ir.Model) -> tuple[dict[str, ir.Value], dict[str, ir.Value]]:
+    graph = model.graph
+    return {name_of(v): v for v in graph.outputs}, {name_of(v): v for v in graph.inputs}
 
 
 def _captures(glob: str, names: Collection[str], kind: str) -> dict[tuple[str, ...], str]:
