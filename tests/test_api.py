@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import onnxfit
+from onnxfit.targets import load_profile
 from tests.precision import traps
 from tests.support import assert_valid, dense_model, normal, op_counts, proto, relative_error, run
 
@@ -175,3 +176,58 @@ def test_samples_and_shapes_may_be_in_the_sources_layout_or_the_results():
     assert results[0].outputs == results[1].outputs
     assert results[0].model == results[1].model
     assert onnxfit.check(results[0].model, model, data={"x": x}).ok
+
+
+def test_two_models_in_memory_keep_their_own_weights(tmp_path):
+    source = onnx.load(dense_model(tmp_path))
+    other = onnx.load(dense_model(tmp_path))
+    other.graph.initializer[0].raw_data = normal(64, 64, std=1 / 8, seed=7).tobytes()
+    assert onnxfit.check(source, against=source).ok
+    assert not onnxfit.check(other, against=source).ok
+
+
+def test_data_may_be_one_bare_array_or_any_iterable(tmp_path):
+    model, x = onnx.load(dense_model(tmp_path)), normal(3, 64)
+    results = [
+        onnxfit.convert(model, precision="fp16", data=data) for data in ({"x": x}, x, iter([x]))
+    ]
+    assert results[0].outputs == results[1].outputs == results[2].outputs
+    assert results[1].inputs.origin == "user"
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"target": ["cpu", "cuda"]},
+        {"target_python": 3.9},
+        {"output": 5},
+        {"output": "a\0.onnx"},
+        {"report": True},
+        {"data": 5},
+        {"shape": "x=1,64"},
+        {"shape": {"N": 2.5}},
+        {"sample_shape": (1, 64)},
+        {"state": ["y", "x"]},
+        {"io": ["narrow"]},
+        {"tolerance": {0: 0.1}},
+        {"keep_fp32": [1]},
+        {"outputs": 0},
+        {"opset": "17"},
+        {"precision": np.float16},
+        {"image": (0, 1)},
+        {"trust_code": "no"},
+        {"progress": True},
+    ],
+    ids=repr,
+)
+def test_a_keyword_of_the_wrong_type_is_wrong_usage_and_is_named(tmp_path, keywords):
+    with pytest.raises(onnxfit.UsageError, match=f"{next(iter(keywords))} takes"):
+        onnxfit.convert(dense_model(tmp_path), **keywords)
+
+
+def test_an_opset_that_onnx_runtime_cannot_verify_is_wrong_usage(tmp_path):
+    model, past = onnx.load(dense_model(tmp_path)), load_profile("cpu").max_opset + 1
+    with pytest.raises(onnxfit.UsageError, match=f"use --opset {past - 1}, or add --no-verify"):
+        onnxfit.convert(model, opset=past)
+    assert onnxfit.convert(model, opset=past - 1).opset == past - 1
+    assert onnxfit.convert(model, opset=past, verify=False).opset == past

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from onnxfit import startup
 from onnxfit.errors import LimitError, OnnxfitError, OutputError, UsageError, VerificationError
 from onnxfit.files.atomic import temporary_folder
-from onnxfit.options import Keywords, Options, PathLike
+from onnxfit.options import FINISHING, Keywords, Options, PathLike, as_path
 from onnxfit.report.result import Result
 from onnxfit.runtimes.ort import OnnxRuntime
 
 if TYPE_CHECKING:
+    from onnxfit.files.publication import Publication
     from onnxfit.importers.source import Workspace
 
 
@@ -26,13 +27,15 @@ def convert(source: object, output: PathLike | None = None, **options: Unpack[Ke
     ``source`` is a path, an ``onnx.ModelProto``, a Keras model or a ``tf.function``. The options
     are the command's flags. If the result is not right this raises, and no model is written.
     """
+    if output is not None:
+        as_path("output", output)
 
-    def run(workspace: Workspace) -> Result:
+    def run(workspace: Workspace, publication: Publication) -> Result:
         from onnxfit import pipeline
 
-        return pipeline.convert(source, output, workspace)
+        return pipeline.convert(source, output, workspace, publication)
 
-    result = _do(run, options, [source, output])
+    result = _do(run, Options.from_keywords(options), [source])
     if not result.ok:
         lines = [f"{problem.cause}\n{problem.fix}" for problem in result.problems]
         raise VerificationError("\n".join(lines), result)
@@ -42,21 +45,22 @@ def convert(source: object, output: PathLike | None = None, **options: Unpack[Ke
 def check(model: object, against: object | None = None, **options: Unpack[Keywords]) -> Result:
     """List every problem that an ONNX model has on a target. ``against`` is its source."""
 
-    def run(workspace: Workspace) -> Result:
+    def run(workspace: Workspace, _: Publication) -> Result:
         from onnxfit import diagnose
 
         return diagnose.check(model, against, workspace)
 
-    return _do(run, options, [model, against])
+    return _do(run, Options.from_keywords(options), [model, against])
 
 
 def _do(
-    job: Callable[[Workspace], Result], keywords: Mapping[str, Any], models: list[object]
+    job: Callable[[Workspace, Publication], Result], options: Options, models: list[object]
 ) -> Result:
-    options = Options.from_keywords(keywords)
+    """Do a job, and then publish its model and its report together."""
     page = None if options.report is None else Path(options.report)
-    if page is not None:
-        _refuse_as_report(page, models)
+    if page is not None and page.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--report names a .html file, not {page}")
+    paths = [as_path("a model", each) for each in models if isinstance(each, str | os.PathLike)]
     try:
         with ExitStack() as cleanup:
             cleanup.enter_context(startup.collecting_seldom())
@@ -65,9 +69,23 @@ def _do(
             if options.verify:
                 runtime.start()
             startup.import_onnx_ir()
+            from onnxfit.files.model_files import SourceFiles
+            from onnxfit.files.publication import Publication
             from onnxfit.importers.source import Workspace
 
-            result = job(Workspace(options, scratch, cleanup, runtime))
+            sources = SourceFiles(paths)
+            publication = cleanup.enter_context(Publication(sources.paths))
+            page_draft = publication.draft(page) if page else None
+            with sources.unchanged():
+                result = job(Workspace(options, scratch, cleanup, runtime), publication)
+            if page and page_draft:
+                from onnxfit.report.page import write_page
+
+                write_page(result, page_draft)
+                publication.keep(page, [page_draft])
+            if result.files:
+                options.progress(FINISHING)
+            publication.publish()
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         raise OutputError(f"{error.strerror or error}{place}; nothing was written") from None
@@ -79,18 +97,4 @@ def _do(
         from onnxfit.files.soundness import explain_failure
 
         raise explain_failure(models[0], error) from error
-    if page is not None:
-        from onnxfit.report.page import write_page
-
-        write_page(result, page)
     return result
-
-
-def _refuse_as_report(page: Path, models: list[object]) -> None:
-    """The page is written last, so learn now if it cannot be."""
-    taken = [Path(model).resolve() for model in models if isinstance(model, str | os.PathLike)]
-    if page.suffix.lower() not in (".html", ".htm") or page.is_dir() or page.resolve() in taken:
-        raise UsageError(f"--report names a .html file, not {page}")
-    folder = next(parent for parent in page.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise OutputError(f"cannot write the report in {folder}")

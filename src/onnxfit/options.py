@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from numbers import Integral
+from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from onnxfit.errors import UsageError
@@ -111,8 +114,12 @@ class Options:
             if not isinstance(given[name], Mapping):
                 given[name] = {"*": given[name]}
         for name in given.keys() & {"keep_fp32", "inputs", "outputs", "data"}:
-            if isinstance(given[name], str | os.PathLike | Mapping):
-                given[name] = (given[name],)
+            value = given[name]
+            is_sample = name == "data" and hasattr(value, "__array__")
+            is_one = is_sample or isinstance(value, str | bytes | Mapping)
+            given[name] = tuple(value) if isinstance(value, Iterable) and not is_one else (value,)
+        for name, value in given.items():
+            _check_form(name, value)
         options = cls(**given)
         options._validate()
         return options
@@ -134,6 +141,53 @@ class Options:
             raise UsageError(
                 f"--no-verify runs nothing, so it cannot meet --require {self.require}"
             )
+
+
+def as_path(name: str, value: object) -> Path:
+    """Return an argument as a path, or raise an error that names it."""
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or "\0" in text:
+        raise UsageError(f"{name} takes a path, not {reprlib.repr(value)}")
+    return Path(text)
+
+
+def _check_form(name: str, value: Any) -> None:
+    """Refuse a keyword's value if it is of a type that the command line could not have given."""
+
+    def all_are(kind: type, items: Iterable[object]) -> bool:
+        return all(isinstance(item, kind) for item in items)
+
+    def is_shape(sizes: Any) -> bool:
+        sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+        return all_are(Integral, sizes if isinstance(sizes, Collection) else [sizes])
+
+    is_by_name = isinstance(value, Mapping) and all_are(str, value)
+    match name:
+        case "target":
+            form, fits = "one name or path", isinstance(value, str | os.PathLike)
+        case "precision" | "layout" | "require" | "signature" | "image":
+            form, fits = "a string", isinstance(value, str)
+        case "keep_fp32" | "inputs" | "outputs":
+            form, fits = "a string or a list of them", all_are(str, value)
+        case "shape" | "sample_shape":
+            form = "a dict from names to whole numbers, such as {'x': (1, 3), 'batch': 4}"
+            fits = is_by_name and all(map(is_shape, value.values()))
+        case "state" | "io":
+            form, fits = "strings by glob", is_by_name and all_are(str, value.values())
+        case "tolerance":
+            form, fits = "numbers by glob", is_by_name
+        case "opset":
+            form, fits = "a whole number", isinstance(value, Integral)
+        case "verify" | "trust_code":  # Any text would count as True, even "no".
+            form, fits = "True or False", isinstance(value, Hashable) and value in (True, False)
+        case "progress":
+            form, fits = "a function", callable(value)
+        case _:
+            form, fits = "", True
+    if not fits:
+        raise UsageError(f"{name} takes {form}, not {reprlib.repr(value)}")
+    if name in ("target", "target_python", "report"):
+        as_path(name, value)
 
 
 def _one_of(flag: str, values: Iterable[str], choices: Sequence[str]) -> None:

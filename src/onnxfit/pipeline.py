@@ -12,12 +12,12 @@ import onnx_ir as ir
 from onnxfit import job
 from onnxfit.delivery import Delivery
 from onnxfit.errors import UsageError
-from onnxfit.files.atomic import draft_folder, publish
-from onnxfit.files.destination import choose_output
+from onnxfit.files.destination import certain_side_files, choose_output
+from onnxfit.files.publication import Publication
 from onnxfit.graph.floats import NARROW, narrow_compute_type
 from onnxfit.importers import read_source
 from onnxfit.importers.source import Workspace
-from onnxfit.options import EVIDENCE_ORDER, FINISHING, Options, PathLike
+from onnxfit.options import EVIDENCE_ORDER, Options, PathLike
 from onnxfit.precision.observe import Observations, observe
 from onnxfit.precision.plan import Plan, Planner
 from onnxfit.precision.ranges import Range
@@ -33,12 +33,14 @@ from onnxfit.verify.examine import Examination, Examiner
 from onnxfit.verify.samples import probe_samples
 
 
-def convert(given: object, output: PathLike | None, workspace: Workspace) -> Result:
-    """Convert a source. A result that is not ``ok`` has problems, and wrote nothing."""
+def convert(
+    given: object, output: PathLike | None, workspace: Workspace, publication: Publication
+) -> Result:
+    """Convert a source, and keep its files for publication unless the result has problems."""
     profile = load_profile(workspace.options.target)
-    result, cure = _convert(given, output, workspace, profile, "all")
+    result, cure = _convert(given, output, workspace, publication, profile, "all")
     if cure is not None:
-        second, _ = _convert(given, output, workspace, profile, cure)
+        second, _ = _convert(given, output, workspace, publication, profile, cure)
         return second if second.ok else result
     return result
 
@@ -47,6 +49,7 @@ def _convert(
     given: object,
     output: PathLike | None,
     workspace: Workspace,
+    publication: Publication,
     profile: Profile,
     rewrites: Rewrites,
 ) -> tuple[Result, Rewrites | None]:
@@ -57,6 +60,9 @@ def _convert(
     writes_ir = path is not None and path.suffix.lower() == ".xml"
     if writes_ir and profile.runner not in ("openvino", "myriad"):
         raise UsageError("a .xml output is OpenVINO IR; add --target openvino or --target myriad")
+    destination = path or workspace.scratch / "result" / "model.onnx"
+    beside = certain_side_files(destination, options.external_data)
+    draft = publication.draft(destination, beside, is_named=output is not None)
     notes: list[str] = []
     device = job.find_device(profile, workspace, notes, needed=writes_ir)
 
@@ -70,8 +76,7 @@ def _convert(
     ports = prepare(source, options, profile, dtype, rewrites)
     narrow = dtype if dtype in NARROW else None
 
-    destination = path or workspace.scratch / "result" / "model.onnx"
-    with job.explaining_limits(model), draft_folder(destination) as folder:
+    with job.explaining_limits(model):
         # 5. Observe the source's answers, and the range of every value.
         bench, seen = None, Observations()
         weights = in_background(lambda: scan_weights(model) if narrow else {})
@@ -89,7 +94,7 @@ def _convert(
 
         # 7 and 8. Write a draft and verify that file, searching for a wider plan if it is off.
         examiner = Examiner(bench, profile, device, workspace.scratch) if bench else None
-        delivery = Delivery(model, ports, folder / destination.name, options, device, examiner)
+        delivery = Delivery(model, ports, draft, options, device, examiner)
         plan, found, problems = delivery.deliver(plan, planner, seen)
         problems = problems or _too_little_evidence(found, options, notes)
 
@@ -119,9 +124,7 @@ def _convert(
         if files and path is None:
             result = replace(result, model=onnx.load(files[0]))
         elif files and path is not None:
-            options.progress(FINISHING)
-            protected = [*source.paths, *filter(None, [source_path])]
-            result = replace(result, files=publish(files, path.parent, protected))
+            result = replace(result, files=publication.keep(path, files))
         return result, None
 
 

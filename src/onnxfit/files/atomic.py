@@ -7,83 +7,107 @@ import platform
 import shutil
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from onnxfit.errors import OutputError, UsageError
+from onnxfit.errors import OutputError
 
 _ASIDE = "earlier-"
+_PRIVATE = 0o700
+# On Windows a file inherits its folder's access, and keeps that when it is moved out.
+_DRAFT = 0o777 if os.name == "nt" else _PRIVATE
 
 
 @contextmanager
-def temporary_folder(parent: Path) -> Iterator[Path]:
-    """Lend a private folder, and remove those that killed jobs left beside it."""
+def temporary_folder(parent: Path, mode: int = _PRIVATE) -> Iterator[Path]:
+    """Lend a folder, and remove those that killed jobs left beside it."""
     # A process number means something only on its own machine.
     prefix = f".onnxfit-{zlib.crc32(os.fsencode(platform.node())):08x}-"
     for left in parent.glob(f"{prefix}*.partial"):
         owner = left.name.removeprefix(prefix).partition("-")[0]
-        is_dead = owner.isdecimal() and len(owner) < 10 and not psutil.pid_exists(int(owner))
-        if is_dead and not any(left.glob(f"{_ASIDE}*")):  # That may hold an earlier output.
-            shutil.rmtree(left, ignore_errors=True)
-    folder = Path(tempfile.mkdtemp(".partial", f"{prefix}{os.getpid()}-", parent))
+        if owner.isdecimal() and len(owner) < 10 and not psutil.pid_exists(int(owner)):
+            _remove(left)
+    folder = parent / f"{prefix}{os.getpid()}-{os.urandom(6).hex()}.partial"
+    folder.mkdir(mode)
     try:
         yield folder
     finally:
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    if not any(folder.glob(f"{_ASIDE}*/*")):  # That is an earlier output, and its only copy.
         shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def draft_folder(output: Path) -> Iterator[Path]:
-    """Lend a folder beside an output, where its files can be written under their real names."""
+    """Lend a folder beside an output, where its files can be written under their real names.
+
+    The folders that had to be made on the way there go again, if nothing came to be in them.
+    """
     with ExitStack() as cleanup:
         try:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            folder = cleanup.enter_context(temporary_folder(output.parent))
+            for parent in reversed(output.parents):
+                if not parent.exists():
+                    parent.mkdir(exist_ok=True)
+                    cleanup.callback(_remove_if_empty, parent)
+            folder = cleanup.enter_context(temporary_folder(output.parent, _DRAFT))
         except OSError as error:
             raise OutputError(f"cannot write in {output.parent}: {error.strerror}") from None
         yield folder
 
 
-def refuse_overwriting(path: Path, sources: Collection[Path]) -> None:
-    """Raise if writing a path would destroy what the job reads."""
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder; name a file")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
-        raise UsageError(f"writing {path} would overwrite the source; choose another name")
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
-def publish(drafts: Sequence[Path], folder: Path, sources: Collection[Path] = ()) -> list[Path]:
-    """Move a file, and the side files after it, from their draft folder into place."""
-    finals = [folder / draft.name for draft in drafts]
-    for final in finals:
-        refuse_overwriting(final, sources)
-    moves = list(zip(drafts, finals, strict=True))[::-1]
-    if len(drafts) > 1:
-        # Several names cannot change at once. The earlier model leaves first and the new one
-        # arrives last, so that no model ever stands beside another one's data.
-        aside = Path(tempfile.mkdtemp(prefix=_ASIDE, dir=drafts[0].parent))
-        moves = [(final, aside / final.name) for final in finals if final.exists()] + moves
-    done = []
+def take_permissions(draft: Path, earlier: Path) -> None:
+    """Give a draft the access and the owners of the file that it replaces, as far as is allowed."""
+    with suppress(OSError):  # There is no such file, or its disk has no permissions.
+        owners = earlier.stat()
+        shutil.copystat(earlier, draft)  # Unlike the mode alone, this has the access list.
+        os.utime(draft)
+        if hasattr(os, "chown"):
+            os.chown(draft, -1, owners.st_gid)
+            os.chown(draft, owners.st_uid, -1)
+
+
+def rename_together(
+    leaving: Sequence[tuple[Path, Path]], arriving: Sequence[tuple[Path, Path]]
+) -> None:
+    """Remove some files and then move others into place, in order; after a failure, undo it all.
+
+    ``leaving`` pairs each file with a draft folder on its disk, and ``arriving`` each draft with
+    its name. Only the last to arrive may replace a file that has not left.
+    """
+    asides = [(file, Path(tempfile.mkdtemp(prefix=_ASIDE, dir=at))) for file, at in leaving]
+    moves = [*((file, aside / file.name) for file, aside in asides), *arriving]
+    begun = []
     try:
         for old, new in moves:
-            done.append((old, new))
+            begun.append((old, new))
             old.replace(new)
     except BaseException:
-        for old, new in reversed(done):
-            if len(drafts) > 1 and not old.exists():
-                new.replace(old)
+        if os.path.lexists(moves[-1][0]):  # After the last move there is nothing to go back to.
+            for old, new in reversed(begun):
+                if not os.path.lexists(old) and os.path.lexists(new):
+                    new.replace(old)
         raise
-    return finals
+    for _, aside in asides:
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
     """Write a text file whole or not at all."""
     with draft_folder(path) as folder:
         try:
-            (folder / path.name).write_text(text, "utf-8", "backslashreplace")
-            publish([folder / path.name], path.parent)
+            (draft := folder / path.name).write_text(text, "utf-8", "backslashreplace")
+            take_permissions(draft, path)
+            draft.replace(path)
         except OSError as error:
             raise OutputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,15 +1,18 @@
-"""Where a result goes. A default never replaces a file that onnxfit did not write."""
+"""Where a result goes, and how a model that onnxfit wrote is known."""
 
 from __future__ import annotations
 
+import mmap
 import os
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from onnxfit.errors import UsageError
-from onnxfit.files.atomic import refuse_overwriting
+from onnxfit.files import protobuf
 from onnxfit.files.formats import detect_format
+from onnxfit.files.onnx_writer import ExternalData, first_data_file
 from onnxfit.options import PathLike
 
 MARK = "onnxfit_version"
@@ -25,17 +28,15 @@ def choose_output(source: Path | None, output: PathLike | None, label: str | Non
         path = Path(output)
         if path.suffix.lower() not in (".onnx", ".xml") and not path.is_dir():
             raise UsageError(f"-o names a .onnx file, or .xml for OpenVINO IR, not {path.name}")
-    elif source is None:
-        return None
-    else:
-        path = _default(source, label)
-        if path.is_file() and not _is_ours(path):
-            raise UsageError(
-                f"{path} exists and is not from onnxfit; name it with -o to replace it,"
-                " or name another file"
-            )
-    refuse_overwriting(path, [source] if source else [])
-    return path
+        return path
+    return None if source is None else _default(source, label)
+
+
+def certain_side_files(path: Path, external_data: ExternalData) -> list[Path]:
+    """Return the side files that the options alone call for."""
+    if path.suffix.lower() == ".xml":
+        return [path.with_suffix(".bin")]
+    return [] if isinstance(external_data, str) else [first_data_file(path)]
 
 
 def _default(source: Path, label: str | None) -> Path:
@@ -49,9 +50,16 @@ def _default(source: Path, label: str | None) -> Path:
     return path.with_stem(f"{stem}_fit") if path.name.lower() == source.name.lower() else path
 
 
-def _is_ours(path: Path) -> bool:
-    """Look for the mark, which lies near the end of the file, after the graph."""
-    entry = onnx.StringStringEntryProto(key=MARK).SerializeToString()
-    with path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-        return entry in file.read()
+def is_ours(path: Path) -> bool:
+    """Say whether a file is a model with the mark in its own metadata."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        try:
+            return any(
+                onnx.StringStringEntryProto.FromString(view[field.payload : field.end]).key == MARK
+                for field in protobuf.fields(view, 0, len(view))
+                if field.number == onnx.ModelProto.METADATA_PROPS_FIELD_NUMBER
+            )
+        except (protobuf.MalformedError, DecodeError):
+            return False

@@ -7,12 +7,17 @@ from pathlib import Path, PureWindowsPath
 from onnxfit.errors import InputError
 
 
-def data_file(model: Path, location: str) -> Path:
-    """Return the real path of a data file that a model names."""
+def named_file(model: Path, location: str) -> Path:
+    """Return the path that a model means by a location, whether or not a file is there."""
     relative = PureWindowsPath(location)  # Takes both kinds of slash, whoever saved the model.
     if relative.anchor or ".." in relative.parts or "\0" in location or not relative.parts:
         raise InputError(f"its external data {location!r} points outside the model's folder")
-    path = model.parent.joinpath(*relative.parts)
+    return model.parent.joinpath(*relative.parts)
+
+
+def data_file(model: Path, location: str) -> Path:
+    """Return the real path of a data file that a model names."""
+    path = named_file(model, location)
     if not path.is_file():
         raise InputError(
             f"its external data {location!r} is missing; put that file in {model.parent}"

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from onnxfit.errors import GraphError, InputError
 from onnxfit.files import protobuf, soundness
-from onnxfit.files.external import data_file
+from onnxfit.files.external import data_file, named_file
 from onnxfit.files.redeclared import mend_redeclared
 from onnxfit.files.skeleton import ANNOTATED, Skeleton, local_name, refer
 from onnxfit.graph.scopes import all_graphs
@@ -55,6 +55,18 @@ def read_onnx(path: Path) -> OnnxFile:
         raise InputError(f"cannot read {path.name} as ONNX: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
+
+
+def data_files(path: Path) -> set[Path]:
+    """Return the data files that a model names, without opening them."""
+    locations = {
+        local_name(entry.value)
+        for tensor in _tensors(_parse_without_weights(path))
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    return {named_file(path, location) for location in locations - {_OWN_FILE}}
 
 
 def _parse_without_weights(path: Path) -> onnx.ModelProto:

@@ -39,18 +39,23 @@ def write_onnx(model: ir.Model, path: Path, external_data: ExternalData = "auto"
                 f"the result takes {total / 1e9:.1f} GB, and one ONNX file holds 2 GB;"
                 " leave out --external-data never"
             )
-    data = _DataFiles(f"{path.name}_data", None if external_data == "auto" else int(external_data))
+    most_bytes = None if external_data == "auto" else int(external_data)
+    data = _DataFiles(first_data_file(path).name, most_bytes)
     _write(path, [serialize(model, data.place).SerializeToString()])
     for name, contents in data.files.items():
         _write(path.with_name(name), contents)
     return [path, *map(path.with_name, data.files)]
 
 
+def first_data_file(model: Path) -> Path:
+    return model.with_name(f"{model.name}_data")
+
+
 class WeightStore:
     """Gives each weight a place on disk, so that a child process can map a model in memory."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder.resolve() / "weights"
+        self._path = folder.resolve() / f"weights-{os.urandom(6).hex()}"  # Stores share folders.
         self._root = Path(self._path.anchor)
         self._lock = threading.Lock()
         self._places: dict[int, tuple[ir.TensorProtocol, tuple[str, int]]] = {}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -18,6 +20,8 @@ _TENSORFLOW_PACKAGES = {"keras", "tf_keras", "tensorflow"}
 
 def read_source(source: object, workspace: Workspace) -> Source:
     """Import a path, a ``ModelProto``, a Keras model or a ``tf.function``."""
+    # A job may read several sources, whose weights stay in the files that importing them makes.
+    workspace = replace(workspace, scratch=Path(tempfile.mkdtemp(dir=workspace.scratch)))
     if isinstance(source, onnx.ModelProto):
         return import_onnx(_saved(source, workspace.scratch), workspace)
     if isinstance(source, str | os.PathLike):
