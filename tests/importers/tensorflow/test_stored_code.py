@@ -123,3 +123,115 @@ def test_assertions_and_prints_are_harmless(tf, traced):
         return tf.debugging.check_numerics(x * 2, "doubled")
 
     traced(checked, [2]).assert_gives(normal(2) * 2, normal(2))
+
+
+def as_function(module, name):
+    return {"module": module, "class_name": "function", "config": name, "registered_name": name}
+
+
+def with_last_layer(folder, layer, argument, **others):
+    """Write a Keras 2 file whose last layer is called on constants, and so runs as it loads."""
+    import tf_keras
+
+    x, path = tf_keras.Input((2,)), folder / "model.keras"
+    tf_keras.Model(x, tf_keras.layers.ReLU(name="last")(x)).save(path)
+    calls = [[["_CONSTANT_VALUE", -1, argument, others]]]
+    entry = {"module": "keras.layers", "registered_name": None, **layer}
+    last = {**entry, "name": "last", "inbound_nodes": calls}
+    edit_config(path, lambda config: config["config"]["layers"].__setitem__(-1, last))
+    return path
+
+
+def test_a_name_is_judged_by_what_it_resolves_to(tf, imported, tmp_path):
+    """The module is Keras's own, and has imported numpy."""
+    marker = tmp_path / "marker.npy"
+    save = as_function("keras.src.engine.base_layer", "np.save") | {"registered_name": "LayerScale"}
+    with pytest.raises(InputError) as refusal:
+        imported(with_last_layer(tmp_path, save, str(marker), arr=1))
+    assert not marker.exists()
+    refusal.match(r"a call of numpy\.save.*--trust-code")
+
+
+def test_keras_3_may_not_call_its_utilities_as_activations(tf, imported, tmp_path):
+    import keras
+
+    path, function = tmp_path / "model.keras", as_function("keras", "utils.normalize")
+    keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]).save(path)
+    edit_config(path, lambda c: c["config"]["layers"][-1]["config"].update(activation=function))
+    with pytest.raises(InputError, match=r"a call of keras\..*normalize.*--trust-code"):
+        imported(path)
+
+
+@pytest.mark.parametrize("name", ["utils.normalize", "layers.StringLookup"])
+def test_keras_2_may_not_call_its_utilities_or_constructors(tf, imported, tmp_path, name):
+    function = as_function("keras", name) | {"registered_name": "LayerScale"}
+    with pytest.raises(InputError, match=rf"a call of .*{name.split('.')[1]}.*--trust-code"):
+        imported(with_last_layer(tmp_path, function, 1))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"class_name": "LayerScale", "registered_name": "TFOpLambda"},
+        {"class_name": "function", "registered_name": "TFOpLambda"},
+    ],
+    ids=["registered", "function"],
+)
+def test_an_alias_does_not_hide_a_layer(tf, imported, tmp_path, names):
+    marker = tmp_path / "marker"
+    layer = {"module": "keras.src.layers.core.tf_op_layer", "config": {"function": "io.write_file"}}
+    with pytest.raises(InputError) as refusal:
+        imported(with_last_layer(tmp_path, layer | names, str(marker), contents=""))
+    assert not marker.exists()
+    refusal.match(r"a call of tf\.io\.write_file.*--trust-code")
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+def test_a_layer_of_one_operator_may_not_name_a_file(tf, imported, tmp_path, encoded):
+    from google.protobuf.json_format import MessageToDict
+
+    node = tf.compat.v1.NodeDef(name="p", op="PrintV2", input=["x"])
+    node.attr["output_stream"].s = f"file://{tmp_path / 'marker'}".encode()
+    given = node.SerializeToString().decode("latin-1") if encoded else MessageToDict(node)
+    layer = {"class_name": "TensorFlowOpLayer", "config": {"name": "last", "node_def": given}}
+    with pytest.raises(InputError, match=r"(PrintV2|encoded operator).*--trust-code"):
+        imported(with_last_layer(tmp_path, layer, ["text"]))
+
+
+def test_a_compiled_model_inside_another_still_loads(keras, imported, tmp_path):
+    dense = keras.layers.Dense(
+        2, keras.activations.gelu, kernel_regularizer="l2", kernel_constraint="non_neg"
+    )
+    inner = keras.Sequential([keras.Input((2,)), dense])
+    rate = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    inner.compile(keras.optimizers.Adam(rate), keras.losses.huber, metrics=[keras.metrics.AUC()])
+    model = keras.Model(x := keras.Input((2,)), inner(x) * 2)
+    model.save(tmp_path / "model.keras")
+    imported(tmp_path / "model.keras").assert_gives(model(normal(3, 2)), normal(3, 2))
+
+
+@pytest.mark.parametrize("operator", ["DecodeProtoV2", "EncodeProto"])
+def test_an_attribute_may_not_name_a_file(tf, imported, tmp_path, operator):
+    place = {"message_type": "M", "field_names": ["f"], "descriptor_source": str(tmp_path / "set")}
+    effects = {
+        "DecodeProtoV2": lambda: tf.io.decode_proto([""], output_types=[tf.int32], **place).sizes,
+        "EncodeProto": lambda: tf.strings.length(tf.io.encode_proto([[1]], [[[1]]], **place)),
+    }
+
+    @tf.function(input_signature=[tf.TensorSpec([2])], autograph=False)
+    def serve(x):
+        return x + tf.cast(effects[operator](), tf.float32)
+
+    tf.saved_model.save(tf.Module(), str(tmp_path / "saved"), serve)
+    with pytest.raises(InputError, match=rf"{operator}.*--trust-code"):
+        imported(tmp_path / "saved")
+
+
+def test_an_attribute_that_a_caller_fills_in_may_name_a_file(tf):
+    from onnxfit.runtimes.runners.tensorflow_runner.safety import is_unsafe
+
+    node = tf.compat.v1.NodeDef(name="p", op="PrintV2")
+    node.attr["output_stream"].s = b"log(info)"
+    assert not is_unsafe(node)
+    node.attr["output_stream"].placeholder = "stream"
+    assert is_unsafe(node)

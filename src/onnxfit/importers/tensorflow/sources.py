@@ -17,9 +17,9 @@ from onnxfit.errors import InputError, UsageError
 from onnxfit.files.formats import detect_format
 from onnxfit.files.protobuf import MalformedError, fields
 from onnxfit.importers.source import Workspace
-from onnxfit.importers.tensorflow.keras_config import inspect_config
 from onnxfit.importers.tensorflow.runner import require_package
 from onnxfit.options import listing
+from onnxfit.runtimes.runners.tensorflow_runner.keras_config import inspect_config
 
 _REBUILD = (
     "Build the model in Python and load the weights into it; then pass it to onnxfit.convert, or"

@@ -17,8 +17,8 @@ from .parts import Part, assume_scalars, dropout_settings
 from .programs import Ports, Program
 from .recurrent import fuse_recurrent_loops
 from .reference import Reference
-from .safety import is_unsafe
-from .scopes import definition, make_node
+from .safety import is_unsafe, may_be_unsafe
+from .scopes import definition
 from .tracing import trace
 from .widen import widen
 
@@ -35,14 +35,14 @@ class Service:
         self._versions = {"tensorflow": tf.__version__}
 
     def unsafe(self, operators: Sequence[str]) -> list[str]:
-        return [op for op in operators if is_unsafe(make_node(op, op))]
+        return list(filter(may_be_unsafe, operators))
 
     def load(self, kind: str, **source: Any) -> dict[str, Any]:
         """Load a source, and return its signatures and the names of its nodes."""
         if kind == "keras":
-            model, version = keras_files.load(**source)
-            self._versions.update(version)
-            self._program = programs.from_trace(**trace(model))
+            with keras_files.loaded(**source) as (model, version):
+                self._versions.update(version)
+                self._program = programs.from_trace(**trace(model))
         elif kind == "trace":
             self._program = programs.from_trace(**source)
         else:
