@@ -179,3 +179,32 @@ def test_names_need_not_fit_the_locale(tmp_path, encoding):
         [sys.executable, "-m", "onnxfit", "convert", source, *flags], env=plain, check=True
     )
     assert (folder / "é_fp16.onnx_data").exists()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")  # noqa: PTH110
+@pytest.mark.parametrize("streams", [">/dev/full", ">&-", ">/dev/full 2>/dev/full", "2>&-"])
+def test_the_status_says_whether_a_model_was_written_even_if_nothing_can_be_printed(
+    tmp_path, streams
+):
+    def status(*arguments):
+        shell = ["sh", "-c", f'"$@" {streams}', "sh", sys.executable, "-m", "onnxfit"]
+        done = subprocess.run([*shell, *arguments], capture_output=True, text=True)
+        assert "Traceback" not in done.stderr
+        return done.returncode
+
+    source, output = dense_model(tmp_path), tmp_path / "model_fit.onnx"
+    assert (status("convert", source, "--json", "--opset", "3"), output.exists()) == (2, False)
+    assert (status("convert", source), output.exists()) == (0, True)
+    assert status("targets", "show", "generic") == ("full" in streams)
+
+
+@pytest.mark.parametrize("action", ["show cuda", "probe cpu", ""])
+def test_a_profile_replaces_no_model(tmp_path, capsys, action):
+    before = (model := dense_model(tmp_path)).read_bytes()
+    status, _, err = command(capsys, "targets", *action.split(), "-o", model)
+    assert (status, ".toml" in err, model.read_bytes()) == (2, True, before)
+
+
+def test_a_profile_is_written_to_a_toml_file(tmp_path, capsys):
+    assert command(capsys, "targets", "show", "myriad", "-o", tmp_path / "a/mine.toml")[0] == 0
+    assert (tmp_path / "a/mine.toml").read_text() == command(capsys, "targets", "show", "myriad")[1]

@@ -1,11 +1,17 @@
-"""Where the command starts, also as ``python -m onnxfit``."""
+"""Where the command starts, also as ``python -m onnxfit``.
+
+Nothing more is imported until the current folder, which may hold anyone's files, is off the path.
+"""
 
 import sys
 
-from onnxfit.errors import INTERRUPTED
+from onnxfit.runtimes.runners.launch import forget_current_folder
 
 
 def start() -> int:
+    forget_current_folder()
+    from onnxfit.errors import INTERRUPTED
+
     try:
         from onnxfit.cli import program  # Late, so that Ctrl-C meanwhile prints no traceback.
 
@@ -15,4 +21,6 @@ def start() -> int:
 
 
 if __name__ == "__main__":
+    if not sys.flags.safe_path:
+        del sys.path[0]  # Where -m puts the current folder.
     sys.exit(start())

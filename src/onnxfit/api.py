@@ -79,9 +79,7 @@ def _do(
             with sources.unchanged():
                 result = job(Workspace(options, scratch, cleanup, runtime), publication)
             if page and page_draft:
-                from onnxfit.report.page import write_page
-
-                write_page(result, page_draft)
+                _draft_report(result, page, page_draft)
                 publication.keep(page, [page_draft])
             if result.files:
                 options.progress(FINISHING)
@@ -98,3 +96,13 @@ def _do(
 
         raise explain_failure(models[0], error) from error
     return result
+
+
+def _draft_report(result: Result, page: Path, draft: Path) -> None:
+    from onnxfit.report.page import write_page
+
+    try:
+        write_page(result, draft)
+    except OutputError as error:  # It names the draft, which the user never sees.
+        cause = str(error).replace(str(draft), str(page))
+        raise OutputError(f"{cause}; nothing was written") from None

@@ -9,12 +9,13 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from onnxfit import api
 from onnxfit.arguments import MAPPINGS, build_parser
-from onnxfit.errors import INTERRUPTED, OnnxfitError, UsageError, VerificationError
+from onnxfit.errors import INTERRUPTED, OnnxfitError, OutputError, UsageError, VerificationError
 from onnxfit.options import FINISHING, Options
 from onnxfit.report.result import SCHEMA_VERSION, Result
 from onnxfit.report.terminal import summarise_check, summarise_conversion
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str], finishing: Callable[[], None] = lambda: None)
     def progress(stage: str) -> None:
         if stage == FINISHING:
             finishing()
-        elif sys.stderr.isatty():
+        elif _has_terminal():
             _show_progress(stage)
 
     try:
@@ -72,7 +73,7 @@ def _model(verb: str, given: dict[str, Any]) -> int:
         result, summarise = api.convert(**given), summarise_conversion
     else:
         result, summarise = api.check(given.pop("source"), **given), summarise_check
-    _say(json.dumps(result.to_json(), indent=2) if as_json else summarise(result))
+    _tell(json.dumps(result.to_json(), indent=2) if as_json else summarise(result))
     return 0 if result.ok else 1
 
 
@@ -81,6 +82,8 @@ def _targets(given: dict[str, Any]) -> int:
     from onnxfit.targets import list_profiles, load_profile, render_profile
 
     action, name, output = (given.pop(key) for key in ("action", "name", "output"))
+    if output is not None and (action is None or Path(output).suffix.lower() != ".toml"):
+        raise UsageError(f"-o names a .toml file for targets show or probe, not {output}")
     if action is None:
         _say("\n".join(f"{each.name:10}{each.description}" for each in list_profiles()))
         return 0
@@ -96,13 +99,12 @@ def _targets(given: dict[str, Any]) -> int:
         _say("\n".join(map(printable, render_profile(profile).splitlines())))
     else:
         write_text(Path(output), render_profile(profile))
-        _say(f"Wrote {printable(output)}")
+        _tell(f"Wrote {printable(output)}")
     return 0
 
 
 def _complain(error: OnnxfitError, *, as_json: bool) -> None:
-    _clear_progress()
-    print("onnxfit: " + "\n  ".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+    _warn(str(error))
     if as_json:
         result = error.result if isinstance(error, VerificationError) else None
         empty = {
@@ -114,24 +116,58 @@ def _complain(error: OnnxfitError, *, as_json: bool) -> None:
             "problems": [{"node": "", "cause": str(error), "fix": ""}],
         }
         report = result.to_json() if isinstance(result, Result) else empty
-        _say(json.dumps({**report, "error": str(error)}, indent=2))
+        _tell(json.dumps({**report, "error": str(error)}, indent=2))
 
 
 def _say(text: str) -> None:
+    """Print what the command is for, and fail if that cannot be done."""
     _clear_progress()
-    encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # The reader has gone, as `head` does. The job's status still holds.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _print(text, sys.stdout)
+    except BrokenPipeError:  # The reader has gone, as `head` does.
+        pass
+    except OSError as error:
+        raise OutputError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def _tell(text: str) -> None:
+    """Print an account of a job. The job is over by now, so its status holds whatever happens."""
+    try:
+        _say(text)
+    except OutputError as error:
+        _warn(f"{error}; the exit status is still that of the job")
+
+
+def _warn(message: str) -> None:
+    _clear_progress()
+    with suppress(OSError):
+        _print("onnxfit: " + "\n  ".join(map(printable, message.split("\n"))), sys.stderr)
+
+
+def _print(text: str, stream: TextIO | None, end: str = "\n") -> None:
+    if stream is None:  # It was closed before the command began.
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write((text + end).encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError:
+        # Python would flush it again as it exits, and change the status when that fails.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _show_progress(stage: str) -> None:
     width = shutil.get_terminal_size().columns - 1
     line = f"{printable(stage)}..." if stage else ""
-    print(f"\r{line:{width}.{width}}\r", end="", file=sys.stderr, flush=True)
+    with suppress(OSError):
+        _print(f"\r{line:{width}.{width}}\r", sys.stderr, end="")
 
 
 def _clear_progress() -> None:
-    if sys.stderr.isatty():
+    if _has_terminal():
         _show_progress("")

@@ -1,9 +1,10 @@
-"""Two costs that a conversion need not pay: importing sympy, and looking for garbage."""
+"""How a job and its children start: without sympy, garbage searches or the current folder."""
 
 from __future__ import annotations
 
 import gc
 import importlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,15 @@ from typing import Any
 
 _ALLOCATIONS_PER_COLLECTION = 200_000
 _importing = threading.Lock()
+
+
+def child_environment() -> dict[str, str]:
+    """Return the environment without empty entries in PYTHONPATH, which mean the current folder."""
+    environment = dict(os.environ)
+    if "PYTHONPATH" in environment:
+        entries = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
+    return environment
 
 
 def import_onnx_ir() -> None:

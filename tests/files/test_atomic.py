@@ -82,6 +82,20 @@ def test_a_full_disk_leaves_the_earlier_output(tmp_path):
 
 
 @posix
+def test_a_disk_too_full_for_the_report_gets_no_model_either(tmp_path):
+    script = """
+import resource, sys, onnxfit.cli
+resource.setrlimit(resource.RLIMIT_FSIZE, (2000,) * 2)
+sys.exit(onnxfit.cli.program())
+"""
+    arguments = ["convert", dense_model(tmp_path, 4), "--no-verify", "--report", "new/r.html"]
+    command = [sys.executable, "-B", "-c", script, *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "cannot write new/r.html" in done.stderr) == (1, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+@posix
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_signal_leaves_the_earlier_output_and_no_child(tmp_path, name):
     done = convert_in_a_process(tmp_path, "", "verifying", f"os.kill(os.getpid(), signal.{name})")

@@ -18,8 +18,9 @@ import psutil
 
 from onnxfit.errors import LimitError, MissingRuntimeError, RunnerError
 from onnxfit.options import Limits, PathLike
+from onnxfit.startup import child_environment
 
-_RUNNERS = Path(__file__).with_name("runners")
+_LAUNCH = Path(__file__).with_name("runners") / "launch.py"
 _POLL_SECONDS = 0.05
 _DEFAULT_MEMORY_SHARE = 0.8
 _ENVIRONMENT = {
@@ -30,11 +31,6 @@ _ENVIRONMENT = {
 }
 # ONNX Runtime's status number, and the C++ file and function that a message came from.
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : (FAIL : )?|\S+\.(?:cc|h):\d+ [^()]*\([^()]*\) ")
-# A runner's folder goes last on the path, so that no file there hides an installed package.
-_START = (
-    "import runpy, sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]];"
-    " runpy.run_module(sys.argv[2], run_name='__main__')"
-)
 
 
 class Child:
@@ -53,8 +49,10 @@ class Child:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.title, self._limits = title, limits
-        self._command = [os.fspath(python or sys.executable), "-c", _START, str(_RUNNERS), runner]
-        self._environment = {**os.environ, **_ENVIRONMENT, **(environment or {})}
+        self._command = [os.fspath(python or sys.executable), str(_LAUNCH), runner]
+        self._environment = {**child_environment(), **_ENVIRONMENT, **(environment or {})}
+        # A wrapper script, or a virtual environment's python.exe, only launches the real Python.
+        self._may_be_wrapped = python is not None or os.name == "nt"
         self._lock, self._is_closed = threading.Lock(), False
         self._start()
 
@@ -73,9 +71,21 @@ class Child:
         self._is_closed = True
         self._stop()
 
-    def _stop(self) -> None:
+    def _kill(self) -> int:
+        for inner in self._wrapped():
+            with contextlib.suppress(psutil.Error):
+                inner.kill()
         self._process.kill()
-        self._process.wait()
+        return self._process.wait()
+
+    def _wrapped(self) -> list[psutil.Process]:
+        if self._may_be_wrapped and self._process.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                return psutil.Process(self._process.pid).children(recursive=True)
+        return []
+
+    def _stop(self) -> None:
+        self._kill()
         for stream in (self._process.stdin, self._process.stdout, self._log):
             with contextlib.suppress(OSError):  # A half-sent call cannot be flushed.
                 if stream is not None:
@@ -129,8 +139,7 @@ class Child:
         try:
             self._watch(talker, stage)
         except BaseException:
-            process.kill()
-            process.wait()
+            self._kill()
             raise
         return replies[0] if replies else ("failed", self._last_words())
 
@@ -154,9 +163,7 @@ class Child:
 
     def _private_memory(self) -> int:
         try:
-            # On Windows a virtual environment's python.exe only launches the real one.
-            root = psutil.Process(self._process.pid)
-            family = [root, *root.children(recursive=True)] if os.name == "nt" else [root]
+            family = [psutil.Process(self._process.pid), *self._wrapped()]
             uses = [member.memory_info() for member in family]
         except psutil.Error:
             return 0
@@ -166,8 +173,7 @@ class Child:
     def _last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
-        self._process.kill()
-        status = self._process.wait()
+        status = self._kill()
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return f"it crashed with status {status}. {' '.join(lines[-2:])}"

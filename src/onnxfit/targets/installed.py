@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from onnxfit.startup import child_environment
 from onnxfit.targets import kernel_list
 from onnxfit.targets.compact import Version, compact, versions_of
 from onnxfit.targets.profile import CPU, Kernel, Operators, element_names
@@ -57,7 +58,9 @@ def ask_child(provider: str) -> Sequence[Record]:
     """Listing loads every provider, and one whose drivers are missing takes the process down."""
     command = [sys.executable, "-P", kernel_list.__file__, provider]
     try:
-        finished = subprocess.run(command, capture_output=True, check=True, timeout=_SECONDS)
+        finished = subprocess.run(
+            command, capture_output=True, check=True, timeout=_SECONDS, env=child_environment()
+        )
         return list(json.loads(finished.stdout))
     except (OSError, subprocess.SubprocessError, ValueError):
         return []

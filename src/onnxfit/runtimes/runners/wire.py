@@ -17,6 +17,9 @@ from typing import IO, Any
 
 import numpy as np
 
+_OPENING = b"\0onnxfit message\0\n"
+"""A line before each message. A wrapper script, or an import, may print to the same stream."""
+
 
 class MissingRuntime(Exception):
     """Raised by a runner whose runtime or device is absent."""
@@ -67,14 +70,17 @@ def send(stream: IO[bytes], message: Any) -> None:
     head = io.BytesIO()
     packer = _Packer(head)
     packer.dump(message)
-    stream.write(head.tell().to_bytes(8, "little") + head.getvalue())
+    stream.write(b"\n" + _OPENING + head.tell().to_bytes(8, "little") + head.getvalue())
     for array in packer.arrays:
         stream.write(array.data)
     stream.flush()
 
 
 def receive(stream: Any) -> Any:
-    """Read one message, or raise EOFError."""
+    """Read one message, past any other text, or raise EOFError."""
+    while (line := stream.readline(1 << 16)) != _OPENING:
+        if not line:
+            raise EOFError
     size = int.from_bytes(_fill(stream, bytearray(8)), "little")
     return _Unpacker(_fill(stream, bytearray(size)), stream).load()
 
