@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from onnxfit.graph.normalize import normalize
 from onnxfit.legalize.specimens import operator_tests
-from tests.support import run
+from tests.support import run, run_in_numpy
 
 RANDOM = re.compile("bernoulli|training_dropout")
+WRONG, NO_KERNEL = "it gives other answers", "Could not find an implementation"
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,23 @@ class Case:
         normalize(model)
         return model, feed
 
-    def passes(self, model, feed):
-        """Say whether ONNX Runtime gives the expected outputs, or None if it does not run."""
+    def fault(self, model, feed):
+        """Return None if ONNX Runtime gives the expected outputs, and otherwise what went wrong."""
         model.ir_version = min(model.ir_version, 13)
         try:
-            actual = run(model, feed)
+            return self._compare(run(model, feed))
         except Exception as error:
             if "onnxruntime" not in type(error).__module__:
                 raise
-            return None
-        return all(map(_close, actual, self.outputs))
+            return str(error)
+
+    def fault_in_numpy(self, model, feed):
+        """The same from ONNX's reference evaluator, for what ONNX Runtime has no kernel for."""
+        return self._compare(map(np.asarray, run_in_numpy(model, feed)))
+
+    def _compare(self, outputs):
+        pairs = zip(outputs, self.outputs, strict=True)
+        return None if all(_close(*pair) for pair in pairs) else WRONG
 
 
 def _close(actual, expected):

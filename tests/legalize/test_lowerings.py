@@ -10,9 +10,9 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.edit import is_used, remove_unused, replace_node
 from onnxfit.legalize.functions import expand_function
 from onnxfit.legalize.lowerings import LOWERINGS
-from onnxfit.legalize.lowerings.arithmetic import extreme_of_complement
+from onnxfit.legalize.lowerings.arithmetic import extreme_by_wrapping, extreme_of_complement
 from onnxfit.legalize.opsets import move_to_opset
-from tests.legalize.operator_cases import cases
+from tests.legalize.operator_cases import NO_KERNEL, cases
 from tests.support import assert_valid, normal, op_counts, parse, run
 
 TABLE = [(op_type, each) for op_type, lowerings in LOWERINGS.items() for each in lowerings]
@@ -37,16 +37,20 @@ def lower(model, lowering):
     ids=lambda each: getattr(each, "__name__", each),
 )
 def test_a_lowering_passes_its_operator_s_cases(op_type, lowering):
-    verdicts = {}
+    faults = {}
     for case in (case for case in cases() if case.op_type == op_type):
         model, feed = case.build()
         move_to_opset(model, max(model.opset_imports[""], 13))
         if lower(model, lowering):
             move_to_opset(model, min(model.opset_imports[""], 25))
-            verdicts[case.name] = case.passes(model, feed)
+            fault = case.fault(model, feed)
+            # A lowering serves every target, so it may need a type that this runtime lacks.
+            if fault and NO_KERNEL in fault and case.inputs[0].dtype.kind in "iu":
+                fault = case.fault_in_numpy(model, feed)
+            faults[case.name] = fault
 
-    assert [name for name, verdict in verdicts.items() if verdict is False] == []
-    assert any(verdicts.values()) or lowering is extreme_of_complement
+    assert {name: fault for name, fault in faults.items() if fault} == {}
+    assert faults or lowering is extreme_of_complement
 
 
 @pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin"])
@@ -61,6 +65,7 @@ def test_an_integer_extreme_is_found_by_its_opposite_without_overflow(op_type):
 EDGES = {
     "float": np.float32([np.nan, -np.inf, -1.5, -0.0, 0, 1e-40, 1, np.inf]),
     "int32": np.int32([-(2**31), -2049, -1, 0, 1, 2048, 2049, 2**24 + 1, 2**31 - 2, 2**31 - 1]),
+    "uint64": np.uint64([0, 1, 2**53 + 1, 2**63 - 1, 2**63, 2**64 - 2, 2**64 - 1]),
     "bool": np.array([False, True]),
 }
 COMPARISONS = ["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]
@@ -86,9 +91,19 @@ def test_limits_and_nan_come_out_exactly(op_type, inputs, kind, result):
     text = f"({kind}[n] a, {kind}[n] b) => ({result}[n] y) {{ y = {op_type}({inputs}) }}"
     (expected,) = run(parse(text), {"a": a, "b": b})
 
-    for lowering in LOWERINGS[op_type]:
-        if lower(model := parse(text), lowering):
-            np.testing.assert_array_equal(run(model, {"a": a, "b": b})[0], expected)
+    lowered = [model for each in LOWERINGS[op_type] if lower(model := parse(text), each)]
+    assert lowered
+    for model in lowered:
+        np.testing.assert_array_equal(run(model, {"a": a, "b": b})[0], expected)
+
+
+@pytest.mark.parametrize(("op_type", "expected"), [("Max", np.maximum), ("Min", np.minimum)])
+def test_an_unsigned_extreme_wraps_back_exactly(op_type, expected):
+    a, b = (each.ravel() for each in np.meshgrid(EDGES["uint64"], EDGES["uint64"]))
+    model = parse(f"(uint64[n] a, uint64[n] b) => (uint64[n] y) {{ y = {op_type}(a, b) }}")
+
+    assert lower(model, extreme_by_wrapping)
+    np.testing.assert_array_equal(run(model, {"a": a, "b": b})[0], expected(a, b))
 
 
 def test_layer_normalization_survives_a_large_mean():

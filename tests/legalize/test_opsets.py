@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +6,7 @@ from hypothesis import strategies as st
 
 from onnxfit.errors import UnsupportedError, UsageError
 from onnxfit.legalize.opsets import move_to_opset
-from tests.legalize.operator_cases import cases
+from tests.legalize.operator_cases import WRONG, cases
 from tests.support import assert_valid, normal, op_counts, parse, run
 
 X = {"x": normal(2, 4, 5, 6)}
@@ -29,27 +27,31 @@ def assert_moves(text, feed, opsets, weights=None):
 
 
 @pytest.mark.parametrize(
-    ("third", "opset", "constants", "least"),
-    [(0, 9, True, 250), (1, 13, False, 280), (2, 18, True, 360)],
+    ("opset", "constants", "least"), [(9, True, 850), (13, False, 1000), (18, True, 1150)]
 )
-def test_onnx_s_own_cases_keep_their_answers_down_and_up_again(third, opset, constants, least):
-    tally = Counter()
-    for case in cases()[third::3]:
+def test_onnx_s_own_cases_keep_their_answers_down_and_up_again(opset, constants, least):
+    """What ran has to run still. A case that ONNX Runtime never ran may be judged in numpy."""
+    faults, moved = {}, 0
+    for case in cases():
         model, feed = case.build(constants)
-        before = case.passes(model, feed)
-        if before is False or case.name == "test_negative_pad_axes":  # The checker rejects that.
+        before = case.fault(model, feed)
+        if before == WRONG or case.name == "test_negative_pad_axes":  # The checker rejects that.
             continue
         try:
             for step in (opset, 25):
                 move_to_opset(model, step)
                 assert_valid(model)
-                after = case.passes(model, feed)
-                assert after is not False, f"{case.name} at opset {step}"
+                fault = case.fault(model, feed)
+                if before and fault not in (None, WRONG):
+                    fault = case.fault_in_numpy(model, feed)
+                if fault:
+                    faults[case.name, step] = fault
+            moved += 1
         except UnsupportedError:
-            after = "refused"
-        tally[after] += 1
+            continue
 
-    assert tally[True] >= least
+    assert faults == {}
+    assert moved >= least
 
 
 @pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax", "Hardmax"])

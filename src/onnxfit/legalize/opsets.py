@@ -19,6 +19,7 @@ from onnxfit.legalize.fitting import Fitter
 from onnxfit.legalize.misfit import Misfit, refusal, spell_types
 from onnxfit.legalize.move import CannotMove
 from onnxfit.legalize.versions import counterpart, restate
+from onnxfit.targets import load_profile
 from onnxfit.targets.profile import NEWEST_OPSET, OLDEST_OPSET
 
 
@@ -50,14 +51,23 @@ def move_to_opset(model: ir.Model, opset: int) -> None:
 
 def _lower_what_is_absent(model: ir.Model, source: int, opset: int) -> dict[ir.Node, str]:
     fitter, causes = Fitter(model, partial(_exists, source, opset)), {}
+    runnable = Fitter(model, partial(_runs, source, opset))
     for node in all_nodes(model.graph):
-        if fitter.fits(node) or fitter.replace(node):
+        if fitter.fits(node) or runnable.replace(node) or fitter.replace(node):
             continue
         if counterpart(node.op_type, opset):
             causes[node] = f"it does not take these inputs there ({spell_types(model, node)})"
         else:
             causes[node] = "it does not exist there, and has no exact lowering"
     return causes
+
+
+def _runs(source: int, opset: int, node: ir.Node, types: Mapping[str, str]) -> bool:
+    """Prefer what ONNX Runtime has kernels for, as an opset allows many integer types in vain."""
+    if not _exists(source, opset, node, types):
+        return False
+    on_integers = all("int" in kind or "bool" in kind for kind in types.values())
+    return not on_integers or load_profile("cpu").accepts(node.domain, node.op_type, opset, types)
 
 
 def _exists(source: int, opset: int, node: ir.Node, types: Mapping[str, str]) -> bool:

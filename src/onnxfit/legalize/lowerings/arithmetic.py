@@ -87,6 +87,19 @@ def extreme_by_comparing(b: Builder, node: ir.Node) -> Lowered:
     return reduce(pick, given(node))
 
 
+@lowers("Max", "Min")
+def extreme_by_wrapping(b: Builder, node: ir.Node) -> Lowered:
+    """Runtimes lack Where for uint64, and no other type holds it. Its differences wrap back."""
+    if (dtype := dtype_of(given(node)[0])) != ir.DataType.UINT64:
+        return None
+
+    def pick(x: ir.Value, y: ir.Value) -> ir.Value:
+        first = b.op("Greater" if node.op_type == "Max" else "Less", x, y)
+        return b.Add(y, b.Mul(b.Sub(x, y), b.cast(first, dtype)))
+
+    return reduce(pick, given(node))
+
+
 @lowers("Clip")
 def clip(b: Builder, node: ir.Node) -> Lowered:
     x = given(node)[0]
