@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxfit
+from tests.precision.rounding import run_rounded
 from tests.support import assert_valid, normal, proto, relative_error, run, run_in_numpy
 
 REFUSALS = (ort_errors.Fail, ort_errors.NotImplemented, ort_errors.InvalidGraph)
@@ -55,7 +56,7 @@ def matches(actual, expected):
                 return False
             continue
         fits = np.abs(wanted) <= 65504
-        if got.shape != wanted.shape or relative_error(got[fits], wanted[fits]) > 1e-2:
+        if got.shape != wanted.shape or not relative_error(got[fits], wanted[fits]) <= 1e-2:
             return False
     return True
 
@@ -123,16 +124,24 @@ def test_random_graphs_stay_valid(model, precision, io):
     assert_valid(onnxfit.convert(model, precision=precision, io=io, verify=False).model)
 
 
+def sensitivity(model, feed):
+    """Return how far the source itself moves when its input is rounded to float16, once."""
+    rounded = feed | {"input": feed["input"].astype(np.float16).astype(np.float32)}
+    return relative_error(run(model, rounded)[0], run(model, feed)[0])
+
+
 @given(graphs(), st.booleans())
-def test_random_graphs_match_in_real_float16_or_are_refused(model, flag):
+def test_random_graphs_match_in_real_float16_unless_one_rounding_upsets_them(model, flag):
     feed = {"input": normal(4, 16), "flag": np.array(flag)}
     try:
         half = onnxfit.convert(model, precision="fp16", data=feed).model
     except onnxfit.VerificationError as error:
         assert "diverges" in str(error)
+        assert sensitivity(model, feed) > 1e-2 / 4
         return
     assert_valid(half)
     assert relative_error(run(half, feed)[0], run(model, feed)[0]) < 1e-2
+    assert relative_error(run_rounded(half, feed)[0], run(model, feed)[0]) < 1e-2
     if all(node.op_type not in ("LayerNormalization", "Softmax") for node in half.graph.node):
         # Those two keep float32 inside on a device, and numpy's do not.
         assert relative_error(run_in_numpy(half, feed)[0], run(model, feed)[0]) < 1e-2

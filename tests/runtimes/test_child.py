@@ -92,15 +92,11 @@ def test_a_wrapper_may_print(tmp_path, lines):
 
 @posix
 def test_the_python_behind_a_wrapper_is_under_the_limits(tmp_path):
-    text = """(float[1,12000] x) => (float[1,1] y) {
-        t = Transpose(x)
-        outer = Add(x, t)
-        square = MatMul(outer, outer)
-        y = ReduceMax(square)
-    }"""
+    text = "(float[1] x) => (float[1] y) { many = Expand(x, size) y = ReduceMax(many) }"
+    path = save(tmp_path, text, {"size": [150_000_000]})
     python = wrapper(tmp_path, '"{python}" "$@"; echo done')
     with (
         device("onnxruntime", target_python=python, max_memory=300_000_000) as runtime,
         pytest.raises(onnxfit.LimitError, match="out of memory"),
     ):
-        runtime.load(save(tmp_path, text)).run({"x": normal(1, 12000)})
+        runtime.load(path).run({"x": normal(1)})
