@@ -141,3 +141,21 @@ def test_a_clamped_epsilon_is_a_problem_until_samples_show_it_harmless():
 def test_against_follows_the_shape_that_was_fixed(tmp_path):
     source = dense_model(tmp_path)
     assert onnxfit.check(onnxfit.convert(source, shape={"N": 5}).path, source).ok
+
+
+def test_check_leads_with_the_first_divergence_and_groups_the_rest(tmp_path, capsys):
+    caches = [f"present_{layer}" for layer in range(40)]
+    ports = ", ".join(f"float[4,8] {name}" for name in (*caches, "logits"))
+    pasts = ", ".join(f"float[4,8] past_{layer}" for layer in range(40))
+    layers = " ".join(f"{name} = Add(a, past_{layer})" for layer, name in enumerate(caches))
+    text = f"(float[4,8] x, {pasts}) => ({ports}) {{ h = MatMul(x, w) [act] a = Tanh(h) {layers}"
+    onnx.save(proto(text + " logits = MatMul(a, w) }", {"w": normal(8, 8)}), tmp_path / "m.onnx")
+    wrong = onnx.load(path := onnxfit.convert(tmp_path / "m.onnx", precision="fp16").path)
+    next(node for node in wrong.graph.node if node.op_type == "Tanh").op_type = "Softsign"
+    onnx.save(wrong, path)
+    assert main(["check", str(path), "--against", str(tmp_path / "m.onnx")]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 12
+    assert "act: the first value that diverges" in lines[1]
+    assert next(line for line in lines if line.startswith("  output")).split()[1] == "logits:"
+    assert not any("convert --precision fp16" in line for line in lines)

@@ -23,7 +23,6 @@ from onnxfit.report import words
 from onnxfit.report.records import output_records
 from onnxfit.report.result import Problem
 from onnxfit.runtimes.devices import Device
-from onnxfit.verify.bench import Subject
 from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.trace import Tracer
@@ -74,7 +73,7 @@ class Delivery:
         """Say whether the model is out of tolerance before anything is narrowed."""
         assert self.examiner is not None
         if self._float32_fails is None:
-            verdict = self.examiner.judge(self.examiner.bench.on_cpu(self.baseline))
+            verdict = self.examiner.judge_float32(self.baseline)
             self._float32_fails = verdict.excess > 1
         return self._float32_fails
 
@@ -107,28 +106,27 @@ class Delivery:
         self, examiner: Examiner, planner: Planner, plan: Plan, found: Examination
     ) -> tuple[Plan, Examination]:
         """Search in the ways that were near the limit. The written file has to meet them all."""
-        ways: dict[str, Subject] = {}
+        ways: dict[str, Verdict] = {}
 
         def evaluate(candidate: Plan) -> Verdict:
             model, verdicts = apply_plan(self.baseline, candidate, self.ports), []
             for way in ways.values():
-                verdicts.append(examiner.judge(way.running(model)))
+                verdicts.append(examiner.judge_again(way, model))
                 if verdicts[-1].excess > 1:
                     break
             return max(verdicts, key=lambda verdict: verdict.excess)
 
-        search, limit = Search(planner, examiner.bench, evaluate, self.options.progress), MARGIN
+        search, limit = Search(planner, evaluate, self.options.progress), MARGIN
         while found.worst.excess > limit and found.worst.subject.title not in ways:
             worst_first = sorted(found.verdicts, key=lambda verdict: -verdict.excess)
-            ways |= {v.subject.title: v.subject for v in worst_first if v.excess > MARGIN}
+            ways |= {v.subject.title: v for v in worst_first if v.excess > MARGIN}
             better, limit = search.improve(plan, found.worst), 1.0
             if better is not None and better is not plan:
                 plan, found = better, self._write_and_examine(better) or found
         return plan, found
 
     def _tracer(self, verdict: Verdict, seen: Observations) -> Tracer:
-        assert self.examiner is not None
-        return Tracer(self.examiner.bench, verdict.worst_sample, seen.sizes)
+        return Tracer(verdict.harness, verdict.worst_sample, seen.sizes)
 
     def _explain(self, verdict: Verdict, seen: Observations) -> Problem:
         name, finding = verdict.worst
@@ -139,7 +137,7 @@ class Delivery:
         if divergence is not None:
             cause += f" The first value that diverges is {divergence}."
         cures = []
-        if finding.measure.error < _PLAINLY_WRONG and math.isfinite(finding.excess):
+        if finding.measure.error < _PLAINLY_WRONG and finding.excess * finding.tolerance < 1:
             cures.append(
                 f"--tolerance {2 * finding.excess * finding.tolerance:.1g} accepts this error"
             )

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxfit import job
 from onnxfit.errors import GraphError, RunnerError, UsageError, VerificationError
+from onnxfit.files.destination import MARK
 from onnxfit.files.formats import detect_format
 from onnxfit.files.onnx_writer import WeightStore, write_onnx
 from onnxfit.graph.clone import clone
@@ -22,8 +23,8 @@ from onnxfit.graph.scopes import all_values, fed_inputs
 from onnxfit.importers import read_source
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.legalize import misfits
-from onnxfit.legalize.ports import fix_shapes, port_options, take_fixed_sizes
-from onnxfit.options import Options, by_name, listing
+from onnxfit.legalize.ports import fix_shapes, io_choices, port_options, take_fixed_sizes
+from onnxfit.options import Options, listing
 from onnxfit.precision.observe import Observations, observe
 from onnxfit.precision.overflow import find_overflows
 from onnxfit.precision.plan import Plan
@@ -33,10 +34,10 @@ from onnxfit.report.result import Problem, Result
 from onnxfit.runtimes.devices import Device
 from onnxfit.targets import Profile, load_profile
 from onnxfit.targets.profile import CPU
-from onnxfit.verify.bench import Bench
 from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.trace import Tracer
 
+_MOST_WRONG_OUTPUTS = 3
 _MOST_ROUNDING = 0.5
 """How far rounding can move a float16 that it does not flush to zero."""
 _EXPORT = "export or convert the model again from its source; nothing here mends this"
@@ -88,7 +89,7 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
                 raise
             notes.append(f"It was not run: {' '.join(str(error).split())}")
         notes += source.notes
-    problems += result.problems
+    problems = [*result.problems, *problems]
     return replace(
         result,
         ok=not problems,
@@ -131,9 +132,9 @@ def _compare(
     take_fixed_sizes(source.model, own.model)
     with job.explaining_limits(own.model):
         tolerance = job.default_tolerance(*types, job.device_type(profile))
-        bench = job.open_bench(source, workspace, tolerance)
-        bench = replace(bench, unrunnable={*bench.unrunnable, *own.unrunnable})
-        examiner = Examiner(bench, profile, device, workspace.scratch)
+        source = replace(source, unrunnable={*source.unrunnable, *own.unrunnable})
+        standard = job.open_standard(source, workspace, tolerance)
+        examiner = Examiner(standard, profile, device, workspace.scratch)
         result = _run(result, own, given, examiner, workspace)
     altered = list(_altered_constants(own.model, source.model))
     if workspace.options.data:  # The user's samples have shown whether it matters.
@@ -181,7 +182,7 @@ def _faults(own: Source, profile: Profile, workspace: Workspace) -> Iterator[Pro
 
 def _half_ports(model: ir.Model, options: Options) -> Iterator[Problem]:
     ports = {name_of(port): port for port in (*fed_inputs(model.graph), *model.graph.outputs)}
-    intended = by_name("--io", options.io, ports)
+    intended = io_choices(model, options, {})
     for name, port in ports.items():
         if port.dtype is not None and port.dtype in NARROW and intended.get(name) != "narrow":
             yield Problem(
@@ -209,14 +210,14 @@ def _pair_ports(model: ir.Model, source: ir.Model) -> Problem | None:
 def _run(
     result: Result, own: Source, given: object, examiner: Examiner, workspace: Workspace
 ) -> Result:
-    model, bench, options = own.model, examiner.bench, workspace.options
+    model, harness, options = own.model, examiner.harness, workspace.options
     options.progress("measuring ranges")
     as_float32 = clone(model)
     widen(as_float32)
-    fix = _REPLAN.format(job.precision_name(narrow_compute_type(model) or ir.DataType.FLOAT16))
+    fix = _cure(model, options)
     problems, seen, errors, found = [], Observations(), dict[str, float](), Examination()
     try:
-        seen = observe(replace(bench, baseline=as_float32))
+        seen = observe(replace(harness, baseline=as_float32))
         problems += [
             Problem(*found, fix) for found in find_overflows(model, seen, examiner.profile)
         ]
@@ -226,13 +227,16 @@ def _run(
         cure = f"onnxfit convert --target {examiner.profile.name} fits it to the runtime"
         problems.append(Problem("", str(error), cure))
     if found.verdicts and found.worst.findings and (found.worst.excess > 1 or options.report):
-        errors, divergences = _divergences(bench, found, seen, fix)
-        problems += divergences
+        errors, divergences = _divergences(found, seen, fix)
+        problems = [*divergences[:1], *problems, *divergences[1:]]
+    if found.verdicts and found.evidence == "none" and not problems:
+        problems.append(Problem("", "nothing was compared", "--data gives samples that move it"))
     return replace(
         result,
         evidence=found.evidence if found.verdicts else "none",
+        device_share=found.device_share,
         outputs=records.output_records(found.verdicts),
-        inputs=records.input_record(bench.samples, seen),
+        inputs=records.input_record(harness.samples, seen),
         nodes=records.node_records(model, Plan(), seen, errors),
         problems=problems,
         notes=found.notes,
@@ -250,18 +254,31 @@ def _stored(own: Source, given: object, workspace: Workspace) -> Stored:
     return Stored.read(path, path)
 
 
+def _cure(model: ir.Model, options: Options) -> str:
+    narrow = narrow_compute_type(model)
+    if narrow is None:
+        return "convert the model again from its source, and see that this is the source"
+    if MARK not in model.metadata_props:
+        return _REPLAN.format(job.precision_name(narrow))
+    # Plain convert wrote this very file.
+    samples = "these samples as --data" if options.data else "--keep-fp32 for the first such node"
+    return f"convert the source again with {samples}"
+
+
 def _divergences(
-    bench: Bench, found: Examination, seen: Observations, fix: str
+    found: Examination, seen: Observations, fix: str
 ) -> tuple[dict[str, float], list[Problem]]:
-    verdict = found.worst
-    finding = verdict.worst[1]
-    tracer = Tracer(bench, verdict.worst_sample, seen.sizes)
+    """Return every value's error, and the first that diverges followed by the wrong outputs."""
+    verdict = found.verdicts[0] if found.verdicts[0].excess > 1 else found.worst
+    tracer = Tracer(verdict.harness, verdict.worst_sample, seen.sizes)
     errors = tracer.errors(verdict.subject)
+    wrong = [record for record in records.output_records([verdict]) if not record.ok]
+    wrong.sort(key=lambda record: record.is_state)
     problems = [
         Problem(record.name, f"the output is wrong: {words.output_line(record)}", fix)
-        for record in records.output_records([verdict])
-        if not record.ok
+        for record in wrong[:_MOST_WRONG_OUTPUTS]
     ]
-    if problems and (first := tracer.first_divergence(errors, finding.tolerance)):
-        problems.append(Problem(first.node, f"the first value that diverges is {first}", fix))
+    problems += [Problem(r.name, "the output is wrong too", fix) for r in wrong[len(problems) :]]
+    if problems and (first := tracer.first_divergence(errors, verdict.worst[1].tolerance)):
+        problems.insert(0, Problem(first.node, f"the first value that diverges is {first}", fix))
     return errors, problems

@@ -1,4 +1,4 @@
-"""What converting and checking share: a source on the bench, and a target's runtime."""
+"""What converting and checking share: a source's answers, and a target's runtime."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ from onnxfit.options import Options, by_name
 from onnxfit.runtimes.devices import Device, open_device
 from onnxfit.targets import Profile
 from onnxfit.targets.profile import CPU
-from onnxfit.verify.bench import Bench
-from onnxfit.verify.cases import Answers
+from onnxfit.verify.answers import Answers
+from onnxfit.verify.harness import Harness
 from onnxfit.verify.reference import TOLERANCES
-from onnxfit.verify.samples import gather_samples, pair_state
-from onnxfit.verify.stand_ins import has_randomness
+from onnxfit.verify.runnable import has_randomness
+from onnxfit.verify.samples import Reserves, gather_samples, pair_state
+from onnxfit.verify.standard import Standard, set_standard
 from onnxfit.version import __version__
 
 OWN_VERSIONS = {"onnxfit": __version__, "onnx": onnx.__version__, "numpy": np.__version__}
@@ -42,11 +43,14 @@ def adapt_ports(source: Source, options: Options) -> None:
     source.changes = change_ports(source.model, options, source.quantization, source.state)
     if source.changes and source.reference:
         source.reference = ChangedReference(source.reference, source.changes)
+    if source.changes and source.original:
+        change_ports(source.original, options, source.quantization, source.state)
 
 
-def open_bench(source: Source, workspace: Workspace, tolerance: float) -> Bench:
+def open_standard(source: Source, workspace: Workspace, tolerance: float) -> Standard:
     """Choose the samples, and get the source's answers to them."""
     assert source.reference is not None
+    assert source.original is not None
     options, model = workspace.options, source.model
     options.progress("running the source")
     name, size = largest_value(model)
@@ -58,22 +62,26 @@ def open_bench(source: Source, workspace: Workspace, tolerance: float) -> Bench:
     state = {**source.state, **pair_state(model, options.state)}
     answers = Answers(source.reference, state, set(source.state.values()), workspace.scratch)
     samples = gather_samples(model, options, state, answers.ask, source.changes)
-    if isinstance(source.reference, OnnxReference):
-        source.reference.release()
     outputs = {name_of(port): port for port in model.graph.outputs}
     integers = [name for name, port in outputs.items() if port.dtype and port.dtype.is_integer()]
-    return Bench(
+    harness = Harness(
         workspace.runtime,
+        source.original,
         model,
         samples,
         answers,
         state,
         by_name("--tolerance", options.tolerance, outputs),
-        tolerance,
+        max(tolerance, source.least_tolerance),
         {name: source.quantization[name][1] for name in integers if name in source.quantization},
         source.unrunnable,
         has_randomness(model),
     )
+    reserves = Reserves(model, options, state, answers.ask, samples)
+    standard = set_standard(harness, reserves, workspace.cleanup, is_import=source.format != "onnx")
+    if isinstance(source.reference, OnnxReference):
+        source.reference.release()
+    return standard
 
 
 def check_unused_globs(model: ir.Model, options: Options) -> None:

@@ -28,8 +28,8 @@ from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
 from onnxfit.runtimes.background import in_background
 from onnxfit.targets import Profile, load_profile
-from onnxfit.verify.bench import Bench
 from onnxfit.verify.examine import Examination, Examiner
+from onnxfit.verify.harness import Harness
 from onnxfit.verify.samples import probe_samples
 
 
@@ -78,13 +78,17 @@ def _convert(
 
     with job.explaining_limits(model):
         # 5. Observe the source's answers, and the range of every value.
-        bench, seen = None, Observations()
+        harness, standard, seen = None, None, Observations()
         weights = in_background(lambda: scan_weights(model) if narrow else {})
         if options.verify:
-            bench = job.open_bench(source, workspace, job.default_tolerance(source_type, narrow))
+            tolerance = job.default_tolerance(source_type, narrow)
+            standard = job.open_standard(source, workspace, tolerance)
+            harness = standard.harness
             if narrow or options.report:
                 options.progress("measuring ranges")
-                seen = observe(bench, probe_samples(model, bench.samples, options, bench.state))
+                seen = observe(
+                    harness, probe_samples(model, harness.samples, options, harness.state)
+                )
         else:
             job.check_unused_globs(model, options)
 
@@ -93,7 +97,7 @@ def _convert(
         plan = planner.plan() if planner else Plan()
 
         # 7 and 8. Write a draft and verify that file, searching for a wider plan if it is off.
-        examiner = Examiner(bench, profile, device, workspace.scratch) if bench else None
+        examiner = Examiner(standard, profile, device, workspace.scratch) if standard else None
         delivery = Delivery(model, ports, draft, options, device, examiner)
         plan, found, problems = delivery.deliver(plan, planner, seen)
         problems = problems or _too_little_evidence(found, options, notes)
@@ -111,11 +115,12 @@ def _convert(
             source_bytes=job.stored_bytes(source_path, list(source.paths)),
             result_bytes=sum(file.stat().st_size for file in files) or None,
             narrow_share=plan.narrow_share,
+            device_share=found.device_share if found else None,
             nodes=records.node_records(model, plan, seen, delivery.trace(found, seen)),
             problems=problems,
             notes=[*source.notes, *notes, *(found.notes if found else [])],
         )
-        result = _with_evidence(result, bench, found, seen)
+        result = _with_evidence(result, harness, found, seen)
         if not all(record.ok for record in result.outputs):
             # Float32 itself can be chaotic, so that even an exact rewrite's last bit shows. And a
             # device with nothing wider has only one other plan: to round where the source does.
@@ -157,22 +162,25 @@ def _too_little_evidence(
     found: Examination | None, options: Options, notes: list[str]
 ) -> list[Problem]:
     required = options.require or "partial"
+    if found is not None and found.evidence == "none":
+        cause = " ".join(["nothing was compared.", *found.notes])
+        return [Problem("", cause, "--data gives samples; --no-verify converts without checking")]
     if found is None or EVIDENCE_ORDER.index(found.evidence) >= EVIDENCE_ORDER.index(required):
         return []
     cause = f"the evidence is '{found.evidence}', and --require asks for '{required}'."
     if found.evidence == "partial":
         return [Problem("", " ".join([cause, *found.notes]), "give samples with --data")]
     fix = "name a --target whose runtime is installed, or lower --require"
-    return [Problem("", " ".join([cause, *notes]), fix)]
+    return [Problem("", " ".join([cause, *notes, *found.notes]), fix)]
 
 
 def _with_evidence(
-    result: Result, bench: Bench | None, found: Examination | None, seen: Observations
+    result: Result, harness: Harness | None, found: Examination | None, seen: Observations
 ) -> Result:
-    if bench is None or found is None:
+    if harness is None or found is None:
         return result
     outputs, inputs = (
         records.output_records(found.verdicts),
-        records.input_record(bench.samples, seen),
+        records.input_record(harness.samples, seen),
     )
     return replace(result, outputs=outputs, inputs=inputs)

@@ -78,7 +78,7 @@ def test_generated_images_are_also_probed_at_the_scale_of_pixels():
 def test_a_long_sum_of_one_sign_is_wide_only_where_sums_are_narrow():
     model = proto(
         "(float[2,8192] x) => (float[2,4] y) { [total] y = MatMul(x, w) }",
-        {"w": np.ones((8192, 4), F32)},
+        {"w": np.ones((8192, 4), F32) * F32([1, 0.9, 0.8, 0.7])},
     )
     feed = {"x": np.ones((2, 8192), F32)}
     assert "one sign" in reasons(half(model, data=feed))["total"]

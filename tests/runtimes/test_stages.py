@@ -13,7 +13,7 @@ from tests.support import normal, parse, run
 def short_stages(monkeypatch):
     monkeypatch.setattr("onnxfit.runtimes.ort._LONGEST_WHOLE", 2)
     monkeypatch.setattr("onnxfit.runtimes.stages._STAGE_NODES", 2)
-    monkeypatch.setattr("onnxfit.verify.taps._BUNDLE", 2)
+    monkeypatch.setattr("onnxfit.verify.instrument._BUNDLE", 2)
 
 
 def test_stages_give_what_the_whole_gives(short_stages, tmp_path):

@@ -1,9 +1,8 @@
 import math
 
 import numpy as np
-import pytest
 
-from onnxfit.verify.compare import measure, unmatched_rows
+from onnxfit.verify.compare import changed_ids, measure
 from tests.support import normal
 
 
@@ -40,8 +39,14 @@ def test_integers_and_shapes_have_to_be_equal():
     assert measure([normal(2)], [normal(2), normal(2)]).excess(0.5) == math.inf
 
 
-def test_rows_are_matched_in_any_order():
-    boxes = normal(10, 4)
-    assert unmatched_rows(boxes[::-1] * 1.001, boxes, 1e-2) == 0
-    assert unmatched_rows(boxes[:8], boxes, 1e-2) == pytest.approx(0.2)
-    assert unmatched_rows(normal(10, 4, seed=1), boxes, 1e-2) == 1
+def test_an_id_among_floats_has_to_be_equal():
+    rows = np.stack([np.arange(3001, 3065), normal(64)], 1).astype(np.float32)
+    assert measure(rows.astype(np.float16), rows).excess(1e-2) < 1
+    assert changed_ids(rows.astype(np.float16), rows).value == 0.5
+    assert changed_ids(rows * np.float32([1, 1.001]), rows).excess == 0
+
+
+def test_scores_are_held_against_their_spread_however_large_they_are():
+    scores = normal(32, 6, std=10) + 16000
+    assert measure(scores.astype(np.float16), scores).excess(1e-2) > 1
+    assert measure(np.nextafter(scores, 0), scores).excess(1e-4) < 1

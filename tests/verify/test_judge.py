@@ -2,60 +2,52 @@ import numpy as np
 import pytest
 
 import onnxfit
-from tests.support import node_types, normal, proto, run, run_in_numpy
+from tests.support import normal, proto, run_in_numpy
 
-CHOICE = """(float[64,32] x) => (int64[64,1] best, float[64,1] picked) {
-    [scores] h = MatMul(x, w)
-    best = ArgMax<axis=1>(h)
-    picked = GatherElements<axis=1>(table, best)
-}"""
+DENSE = "(float[N,32] x) => (float[N,32] y) { h = MatMul(x, w) y = MatMul(h, w) }"
 
 
-def twin_columns():
-    """Each column has a twin that differs by less than float16 can tell."""
-    w = np.repeat(normal(32, 16), 2, axis=1) + normal(32, 32, std=1e-5, seed=1)
-    return {"w": w, "table": normal(64, 32, seed=2)}
+@pytest.mark.parametrize(
+    "sample",
+    [np.where(np.arange(32) == 3, np.nan, normal(1, 32)), normal(0, 32), 0 * normal(1, 32)],
+)
+def test_a_sample_that_shows_nothing_is_joined_by_others(sample):
+    source, unrelated = (proto(DENSE, {"w": normal(32, 32, seed=seed)}) for seed in (0, 1))
+    feed = {"x": sample.astype(np.float32)}
+    assert not onnxfit.check(unrelated, source, data=feed).ok
+    assert onnxfit.check(source, source, data=feed).evidence == "ran"
 
 
-def test_a_near_tie_may_fall_either_way():
-    model, feed = proto(CHOICE, twin_columns()), {"x": normal(64, 32)}
-    result = onnxfit.convert(model, precision="fp16", data=feed)
-    assert node_types(result)["scores"] == "float16"
-    assert (run_in_numpy(result.model, feed)[0] != run(model, feed)[0]).any()
-    assert {output.judged_by for output in result.outputs} == {"what enters its selection"}
-
-
-@pytest.mark.parametrize("broken", ["w", "table"])
-def test_a_fault_before_or_after_a_selection_is_caught(broken):
-    weights, feed = twin_columns(), {"x": normal(64, 32)}
-    wrong = proto(CHOICE, weights | {broken: weights[broken] * np.float32(1.1)})
-    half = onnxfit.convert(wrong, precision="fp16", data=feed).model
-    assert not onnxfit.check(half, proto(CHOICE, weights), data=feed).ok
-
-
-SATURATED = """(float[8,32] x) => (float[8,32] y) {
+STUCK = """(float[4,32] x) => (float[4,32] y) {
     h = MatMul(x, w)
-    low = Add(h, offset)
-    [last] y = Sigmoid(low)
+    t = Tanh(h)
+    y = MatMul(t, nothing)
 }"""
 
 
-def test_a_saturated_output_is_judged_before_its_activation():
-    weights, feed = {"w": normal(32, 32, std=0.3), "offset": np.float32(30)}, {"x": normal(8, 32)}
-    source = proto(SATURATED, weights)
-    right = onnxfit.convert(source, precision="fp16", data=feed, io="narrow")
-    assert right.outputs[0].judged_by == "what enters its activation"
-    wrong = proto(SATURATED, weights | {"offset": np.float32(40)})
-    half = onnxfit.convert(wrong, precision="fp16", data=feed).model
-    assert not onnxfit.check(half, source, data=feed).ok
-
-
-def test_an_output_that_never_moves_is_only_partial_evidence():
-    text = "(float[4,32] x) => (float[4,32] y) { h = MatMul(x, w) t = Tanh(h) y = Max(t, top) }"
-    model = proto(text, {"w": normal(32, 32), "top": np.float32(2)})
-    assert onnxfit.convert(model, precision="fp16").evidence == "partial"
+def test_the_values_before_an_output_that_never_moves_are_compared():
+    weights = {"w": normal(32, 32), "nothing": np.zeros((32, 32), np.float32)}
+    source, wrong = proto(STUCK, weights), proto(STUCK, weights | {"w": normal(32, 32, seed=1)})
+    assert "error of 't' before it" in onnxfit.check(wrong, source).outputs[0].measure
+    assert onnxfit.convert(source, precision="fp16").evidence == "partial"
     with pytest.raises(onnxfit.VerificationError, match="never moved"):
-        onnxfit.convert(model, precision="fp16", require="simulated")
+        onnxfit.convert(source, precision="fp16", require="simulated")
+
+
+def test_nothing_is_written_if_nothing_was_compared():
+    model = proto("(float[4] x) => (float[4] y) { y = Mul(x, nan) }", {"nan": np.float32("nan")})
+    with pytest.raises(onnxfit.VerificationError, match="nothing was compared"):
+        onnxfit.convert(model)
+    assert not onnxfit.check(model, model).ok
+
+
+def test_a_failure_names_the_measure_that_failed():
+    text = "(float[64,32] x) => (float[64,32] y) { h = MatMul(x, w) y = Add(h, offset) }"
+    weights = {"w": normal(32, 32, std=0.2), "offset": np.float32(50)}
+    source, wrong = proto(text, weights), proto(text, weights | {"w": weights["w"] * 1.2})
+    found = onnxfit.check(wrong, source, tolerance=0.01)
+    assert found.outputs[0].error < 0.01
+    assert "row-centred error is 2.0e-01 of 0.05 allowed" in found.problems[-1].cause
 
 
 def test_random_operators_repeat_for_the_comparison_and_stay_random():
@@ -102,18 +94,3 @@ def test_a_model_that_amplifies_the_last_bit_is_converted_without_simplification
     result = onnxfit.convert(model, data={"x": normal(4, 8)})
     assert any("not simplified" in note for note in result.notes)
     assert [node.op_type for node in result.model.graph.node] == ["MatMul", "Mul", "Sin"]
-
-
-def test_a_threshold_among_values_that_underflow_is_not_a_near_tie():
-    text = """(float[4,64] x) => (bool[4,64] y) {
-        h = MatMul(x, w)
-        small = MatMul(h, faint)
-        y = Greater(small, zero)
-    }"""
-    scales = np.float32([1] * 8 + [1e-10] * 56)
-    model = proto(
-        text, {"w": normal(64, 64), "faint": normal(64, 64, seed=1) * scales, "zero": np.float32(0)}
-    )
-    feed = {"x": normal(4, 64)}
-    half = onnxfit.convert(model, precision="fp16", data=feed).model
-    assert np.mean(run_in_numpy(half, feed)[0] == run(model, feed)[0]) > 0.98

@@ -8,12 +8,23 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxfit.graph.scopes import subgraphs
+from onnxfit.graph.scopes import read_values, subgraphs
 
 
 def clone(model: ir.Model) -> ir.Model:
     """Copy a sorted model that has no functions."""
     return with_graph(model, _graph(model.graph, {None: None}))
+
+
+def clone_node(node: ir.Node, name: str) -> ir.Node:
+    """Copy a node with its bodies, reading what it reads. The copy is in no graph yet."""
+    outer: dict[ir.Value | None, ir.Value | None] = {value: value for value in read_values(node)}
+    outputs = [
+        ir.Value(name=value.name and f"{name}:{index}", type=value.type)
+        for index, value in enumerate(node.outputs)
+    ]
+    attributes = _attributes(node, {None: None, **outer})
+    return ir.Node(node.domain, node.op_type, node.inputs, attributes, outputs=outputs, name=name)
 
 
 def with_graph(model: ir.Model, graph: ir.Graph) -> ir.Model:

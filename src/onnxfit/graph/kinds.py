@@ -16,6 +16,12 @@ MULTIPLIERS = PRODUCTS | {
 }
 """Where a model's multiplying is done, and where 16 bits pay."""
 
+INTEGER_PRODUCTS = frozenset(
+    {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv", "QGemm"}
+    | {"DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM", "QAttention"}
+)
+"""They multiply in integers, whatever the types around them."""
+
 VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 """The same elements in the same order."""
 
@@ -37,6 +43,8 @@ RANDOM = frozenset(
 )
 
 ROUNDERS = frozenset({"Floor", "Ceil", "Round"})
+
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 

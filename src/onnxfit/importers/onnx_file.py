@@ -52,7 +52,8 @@ def import_onnx(path: Path, workspace: Workspace) -> Source:
     source = Source(model, "onnx", None, notes=notes, paths=file.paths, mends=mends)
     if options.verify:
         reference = OnnxReference(workspace.runtime, model, None if is_part else file.skeleton)
-        source.reference, source.unrunnable = reference, reference.unrunnable
+        source.hold_to(reference)
+        source.unrunnable = reference.unrunnable
         source.notes += reference.notes
         source.refusal = reference.refusal
     return source

@@ -21,15 +21,26 @@ from onnxfit.options import listing
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.runtimes.session import ClosingSession, Feed
 from onnxfit.targets import load_profile
-from onnxfit.verify.cases import as_type
-from onnxfit.verify.compare import measure
+from onnxfit.verify.answers import as_type
 from onnxfit.verify.reference import Expected
-from onnxfit.verify.stand_ins import compute_recasts, cut_before, has_randomness, seed_randomness
+from onnxfit.verify.runnable import compute_recasts, cut_before, has_randomness, seed_randomness
 
 _TITLE = "the source"
 _INVALID = ("INVALID_GRAPH", "InferenceError", "Type Error")
 """How ONNX Runtime says that no runtime would load a model."""
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear")
+
+
+def float32_copy(source: ir.Model) -> ir.Model:
+    """Return a model as ONNX Runtime's CPU provider is likeliest to read it."""
+    widen(model := clone(source))
+    if model.opset_imports[""] > (newest := load_profile("cpu").max_opset):
+        with contextlib.suppress(UnsupportedError):  # Then the runtime's refusal explains it.
+            lowered = clone(model)
+            move_to_opset(lowered, newest)
+            model = lowered
+    model.ir_version = lowest_ir_version(model)
+    return model
 
 
 class OnnxReference:
@@ -50,19 +61,16 @@ class OnnxReference:
             except RunnerError as error:
                 self.refusal = str(error)
         if stored is None or self.refusal or self._is_random:
-            self._load_stand_in(clone(model))
+            self._load_stand_in(float32_copy(model))
 
     def run(self, steps: Sequence[Feed]) -> Expected:
         if not self._sessions:
             return Expected([{} for _ in steps])
         plain, *fused = ([self._run(session, feed) for feed in steps] for session in self._sessions)
-        tolerance: dict[str, float] = {}
-        for other in fused:
-            for ours, theirs in zip(plain, other, strict=True):
-                for name, value in ours.items():
-                    if 0 < (spread := measure(theirs[name], value).error) < 0.25:
-                        tolerance[name] = max(tolerance.get(name, 0.0), 2 * spread)
-        return Expected(plain, tolerance, fused)
+        return Expected(plain, fused)
+
+    def check_layers(self, steps: Sequence[Feed]) -> bool:
+        return True  # Nothing was translated.
 
     def versions(self) -> Mapping[str, str]:
         return {}
@@ -87,13 +95,6 @@ class OnnxReference:
 
     def _load_stand_in(self, model: ir.Model) -> None:
         seed_randomness(model)
-        widen(model)
-        if model.opset_imports[""] > (newest := load_profile("cpu").max_opset):
-            with contextlib.suppress(UnsupportedError):  # Then the runtime's refusal explains it.
-                lowered = clone(model)
-                move_to_opset(lowered, newest)
-                model = lowered
-        model.ir_version = lowest_ir_version(model)
         self._types = {name_of(port): port.dtype for port in model.graph.inputs}
         compute_recasts(model, model.graph)
         try:

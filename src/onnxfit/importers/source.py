@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfit.importers.onnx_reference import float32_copy
 from onnxfit.legalize.repair import Mend
 from onnxfit.options import Options
 from onnxfit.runtimes.ort import OnnxRuntime
@@ -59,3 +60,11 @@ class Source:
     """Why ONNX Runtime does not load the file as it is."""
     unrunnable: Collection[str] = ()
     """The nodes that nothing here runs, which the reference leaves out."""
+    original: ir.Model | None = None
+    """A float32 copy of ``model`` that no pass edits. None under ``--no-verify``."""
+    least_tolerance: float = 0.0
+    """How far the source's own 16-bit rounding puts it from ``model``, which has none."""
+
+    def hold_to(self, reference: Reference) -> None:
+        """Take the reference, and keep the graph as it is now for results to be compared with."""
+        self.reference, self.original = reference, float32_copy(self.model)

@@ -35,16 +35,22 @@ class ChangedReference:
 
     def run(self, steps: Sequence[Feed]) -> Expected:
         same = PortChange()
-        feeds = [{k: self.changes.get(k, same).to_source(v) for k, v in f.items()} for f in steps]
 
         def seen(outputs: Sequence[Feed]) -> list[Feed]:
             return [
                 {k: self.changes.get(k, same).from_source(v) for k, v in f.items()} for f in outputs
             ]
 
-        expected = self.inner.run(feeds)
+        expected = self.inner.run(self._fed(steps))
         alternatives = [seen(other) for other in expected.alternatives]
         return replace(expected, steps=seen(expected.steps), alternatives=alternatives)
+
+    def check_layers(self, steps: Sequence[Feed]) -> bool:
+        return self.inner.check_layers(self._fed(steps))
+
+    def _fed(self, steps: Sequence[Feed]) -> list[Feed]:
+        same = PortChange()
+        return [{k: self.changes.get(k, same).to_source(v) for k, v in f.items()} for f in steps]
 
     def versions(self) -> Mapping[str, str]:
         return self.inner.versions()

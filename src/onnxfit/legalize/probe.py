@@ -42,12 +42,12 @@ def probe(name: str, options: Options, *, only: Collection[str] | None = None) -
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxfit-"))
         device = open_device(base, options, cleanup)
-        bench = _Bench(device, base, Path(folder, "specimen.onnx"))
-        bench.profile = base = replace(base, max_opset=bench.newest_opset())
+        harness = _Bench(device, base, Path(folder, "specimen.onnx"))
+        harness.profile = base = replace(base, max_opset=harness.newest_opset())
         operators = dict(base.operators)
         for op_type in specimens() if only is None else only:
             options.progress(f"probing {op_type}")
-            if (kernels := bench.kernels(op_type)) is not None:
+            if (kernels := harness.kernels(op_type)) is not None:
                 operators["", op_type] = kernels
         versions = ", ".join(f"{package} {v}" for package, v in device.versions().items())
     if not base.accepts_unlisted:

@@ -13,15 +13,15 @@ import onnx_ir as ir
 from onnxfit.errors import LimitError, RunnerError
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.floats import FLOAT, tensor_type
-from onnxfit.graph.kinds import REARRANGERS
+from onnxfit.graph.kinds import INTEGER_PRODUCTS, REARRANGERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, defined_values
 from onnxfit.graph.tensors import Array
 from onnxfit.precision.ranges import Range
 from onnxfit.runtimes.session import Feed
-from onnxfit.verify.bench import Bench
+from onnxfit.verify.harness import Harness
+from onnxfit.verify.instrument import Channel, add_taps
 from onnxfit.verify.samples import Sample
-from onnxfit.verify.taps import Channel, add_taps
 
 _CHANNELS = (
     Channel("ReduceMin", math.inf),
@@ -47,22 +47,22 @@ class Observations:
         return {name: found.size for name, found in self.ranges.items()}
 
 
-def observe(bench: Bench, probes: Sequence[Sample] = ()) -> Observations:
+def observe(harness: Harness, probes: Sequence[Sample] = ()) -> Observations:
     """Run the float32 model on the samples. Probes only stretch the extremes."""
-    subject = bench.on_cpu(bench.baseline)
-    model = bench.copy_of(subject)
+    subject = harness.on_cpu(harness.baseline)
+    model = harness.copy_of(subject)
     branches, depths = _mark_branches(model), _mark_depths(model)
     taps = add_taps(model, _CHANNELS, _choose, _read)
     totals, covered = _Totals(taps.outputs, len(taps.names)), []
-    with bench.open(subject, model) as player:
-        for sample in bench.samples:
+    with harness.open(subject, model) as player:
+        for sample in harness.samples:
             totals.add(player.play(sample.steps()))
         for probe in probes:
             with contextlib.suppress(RunnerError, LimitError):
                 totals.stretch(player.play(probe.steps()))
                 covered.append(probe.label)
     ranges = dict(totals.ranges(taps.names))
-    for node in all_nodes(bench.baseline.graph):
+    for node in all_nodes(harness.baseline.graph):
         source = name_of(node.inputs[0]) if node.op_type in REARRANGERS and node.inputs[0] else ""
         if source in ranges:
             ranges[name_of(node.outputs[0])] = ranges[source]
@@ -110,13 +110,18 @@ def _choose(graph: ir.Graph) -> Sequence[ir.Value]:
     return [
         value
         for value in defined_values(graph)
-        if tensor_type(value) == FLOAT and value.const_value is None
+        if (tensor_type(value) == FLOAT or _is_integer_product(value)) and value.const_value is None
         if not ((node := value.producer()) and node.op_type in REARRANGERS)
     ]
 
 
+def _is_integer_product(value: ir.Value) -> bool:
+    """Its size tells how many of the MACs are done in integers."""
+    return (node := value.producer()) is not None and node.op_type in INTEGER_PRODUCTS
+
+
 def _read(b: Builder, value: ir.Value) -> Sequence[ir.Value]:
-    flat = b.Reshape(value, [-1])
+    flat = b.Reshape(b.cast(value, FLOAT), [-1])
     return b.ReduceMin(flat), b.ReduceMax(flat), b.ReduceSumSquare(flat), b.Shape(flat)
 
 

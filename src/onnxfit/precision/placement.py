@@ -34,7 +34,9 @@ class Placement:
     def choose(self, candidates: Sequence[ir.Node]) -> set[ir.Node]:
         """Return those of the nodes that may be narrow which should be."""
         ranges, graph = self.survey.ranges, self.survey.model.graph
-        pinned = {n for n in candidates if n in self.survey.work or n in self.fused or _looks_up(n)}
+        pinned = {
+            n for n in candidates if n in self.survey.depths or n in self.fused or _looks_up(n)
+        }
         free = {node: self._saving(node) for node in candidates if node not in pinned}
         # A value needs a cast unless its maker and all its readers agree on its type.
         ends: dict[ir.Value, list[ir.Node | bool]] = {}

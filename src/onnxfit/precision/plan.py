@@ -95,7 +95,7 @@ class Planner:
         wide |= {node: COST for node in candidates if node not in narrow}
         stored = self._stored(narrow, self._exact_weights.union(wide_weights))
         total = sum(self.survey.work.values())
-        done_narrow = sum(work for node, work in self.survey.work.items() if node in narrow)
+        done_narrow = sum(self.survey.work[node] for node in self.survey.depths if node in narrow)
         return Plan(
             self.dtype,
             {name_of(node): self.slots[node] for node in candidates if node in narrow},

@@ -12,7 +12,6 @@ from onnxfit.graph.kinds import MOVERS
 from onnxfit.graph.names import name_of
 from onnxfit.precision.blame import blame_roundings
 from onnxfit.precision.plan import Plan, Planner
-from onnxfit.verify.bench import Bench
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.trace import Tracer
 
@@ -48,7 +47,6 @@ class _Attempt:
 @dataclass
 class Search:
     planner: Planner
-    bench: Bench
     evaluate: Callable[[Plan], Verdict]
     progress: Callable[[str], None]
     _tracer: Tracer | None = None
@@ -124,14 +122,15 @@ class Search:
     ) -> list[ir.Value]:
         survey, verdict = self.planner.survey, last.verdict
         sample = verdict.worst_sample
-        if self._tracer is None or self._tracer.sample != sample:
+        tracer = self._tracer
+        if tracer is None or tracer.sample != sample or tracer.harness is not verdict.harness:
             sizes = {name_of(value): found.size for value, found in survey.ranges.items()}
-            self._tracer = Tracer(self.bench, sample, sizes)
+            tracer = self._tracer = Tracer(verdict.harness, sample, sizes)
         blame = blame_roundings(
             survey,
             last.plan,
-            self._tracer.truth,
-            self._tracer.errors(verdict.subject),
+            tracer.truth,
+            tracer.errors(verdict.subject),
             {k: min(f.excess, 1e3) ** 2 for k, f in verdict.findings.items() if f.excess > _AIM},
             real_sums=self.planner.profile.narrow_sums and verdict.subject.is_device,
         )

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, constant_tensor, operand
 from onnxfit.graph.floats import FLOAT, tensor_type
-from onnxfit.graph.kinds import MULTIPLIERS
+from onnxfit.graph.kinds import INTEGER_PRODUCTS, MULTIPLIERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.graph.shapes import dims
@@ -59,6 +59,7 @@ def survey(model: ir.Model, weights: dict[ir.Value, Range], seen: Observations) 
     allow_for_outliers(nodes, ranges)
     Estimator(model, ranges, depths).fill(model.graph)
     work = {node: _work(node, ranges, depths[node]) for node in multipliers}
+    work |= {n: _work(n, ranges, _depth(n)) for n in nodes if n.op_type in INTEGER_PRODUCTS}
     if any(found.observed for value, found in ranges.items() if value not in weights):
         work |= {n: 0.0 for n in work if n.inputs[0] in ranges and _never_ran(n, ranges)}
     return Survey(model, nodes, ranges, depths, work)
@@ -69,16 +70,17 @@ def _never_ran(node: ir.Node, ranges: dict[ir.Value, Range]) -> bool:
 
 
 def _depth(node: ir.Node) -> float:
-    left, right = dims(node.inputs[0]) or [None], dims(operand(node, 1)) or [None]
+    weights = 3 if node.op_type in ("QLinearConv", "QLinearMatMul", "QGemm") else 1
+    left, right = dims(node.inputs[0]) or [None], dims(operand(node, weights)) or [None]
     found: list[int | None]
     match node.op_type:
-        case "Gemm" | "FusedGemm":
+        case "Gemm" | "FusedGemm" | "QGemm":
             found = [right[-1 if attribute(node, "transB") else 0]]
-        case "Conv" | "FusedConv" | "DeformConv":
+        case "Conv" | "FusedConv" | "DeformConv" | "ConvInteger" | "QLinearConv":
             found = right[1:]
         case "ConvTranspose":
             found = [(right[0] or _TYPICAL_DEPTH) // attribute(node, "group", 1), *right[2:]]
-        case "MatMul":
+        case kind if "MatMul" in kind and kind != "MatMulNBits":
             found = [left[-1] or right[-2:][0]]
         case _:
             found = left[-1:]

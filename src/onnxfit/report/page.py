@@ -44,7 +44,7 @@ def _outputs(result: Result) -> str:
             *map(words.error, (record.error, record.centred_error, record.channel_error)),
             "" if record.top1_agreement is None else f"{record.top1_agreement:.1%}",
             f"{record.tolerance:.2g}",
-            f"{'matches' if record.ok else 'DIFFERS'}, by {record.judged_by}",
+            f"matches, by {record.judged_by}" if record.ok else f"DIFFERS: {record.measure}",
         )
         for record in result.outputs
     )

@@ -13,11 +13,15 @@ from onnxfit.graph.scopes import all_nodes
 from onnxfit.precision.observe import Observations
 from onnxfit.precision.plan import Plan
 from onnxfit.report.result import Inputs, NodeRecord, OutputRecord
+from onnxfit.verify.compare import Check
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.samples import Sample
+from onnxfit.verify.samples.state import cache_pairs
 
 
 def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
+    harness = verdicts[0].harness if verdicts else None
+    state = {*harness.state, *cache_pairs(harness.baseline)} if harness else set()
     return [
         OutputRecord(
             name,
@@ -29,9 +33,13 @@ def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
             finding.tolerance,
             finding.excess <= 1,
             finding.judged_by,
-            finding.moved,
+            verdicts[0].findings.get(name, finding).moved,
+            *(finding.check or Check("error", 0.0, finding.tolerance)),
+            finding.differing,
+            name in state,
         )
-        for verdict in verdicts
+        # What a user would measure comes first.
+        for verdict in sorted(verdicts, key=lambda verdict: verdict.harness.unrounds)
         for name, finding in verdict.findings.items()
     ]
 

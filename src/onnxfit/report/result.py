@@ -32,7 +32,15 @@ class OutputRecord:
     ok: bool
     judged_by: str
     moved: bool
-    """Whether the source's answers differed between samples."""
+    """Whether anything that varies was compared for it."""
+    measure: str = "error"
+    """The check that failed, or came nearest to failing."""
+    measured: float = 0.0
+    allowed: float = 0.0
+    choices_differing: float | None = None
+    """The largest share of labels, ranks, boxes or thresholds before it that fell otherwise."""
+    is_state: bool = False
+    """Whether it is a cache or other state, which is fed back."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,8 @@ class Result:
     result_bytes: int | None = None
     narrow_share: float | None = None
     """The share of the multiply-accumulates that is 16-bit; None if there are none."""
+    device_share: float | None = None
+    """The share of the nodes that the target's provider ran, where the CPU could take the rest."""
     outputs: Sequence[OutputRecord] = ()
     inputs: Inputs = Inputs()
     nodes: Sequence[NodeRecord] = field(default=(), repr=False)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from onnxfit.options import listing
 from onnxfit.report import words
 from onnxfit.report.result import OutputRecord, Problem, Result
 
-_MOST_OUTPUTS, _MOST_REASONS = 6, 6
+_MOST_OUTPUTS, _MOST_REASONS, _MOST_NODES, _MOST_PROBLEMS = 6, 6, 8, 12
+_FIGURE = re.compile(r"(?<![\w'./])\d[\d.,]*(?:e[-+]\d+)?%?")
 
 
 def summarise_conversion(result: Result) -> str:
@@ -55,32 +58,50 @@ def _wide(result: Result) -> Iterator[tuple[str, str]]:
 
 
 def _problems(problems: Sequence[Problem]) -> Iterator[tuple[str, str]]:
-    groups: dict[tuple[str, str], list[str]] = {}
+    """Group problems that differ only in their figures, and give a fix that repeats once."""
+    groups: dict[tuple[str, str], list[Problem]] = {}
     for problem in problems:
-        groups.setdefault((problem.cause, problem.fix), []).append(problem.node)
-    for (cause, fix), nodes in groups.items():
-        yield "problem", f"{listing(nodes, len(nodes))}: {cause}" if any(nodes) else cause
-        yield "  fix", fix
+        groups.setdefault((_FIGURE.sub("", problem.cause), problem.fix), []).append(problem)
+    shown = list(groups.values())[:_MOST_PROBLEMS]
+    for group, following in itertools.zip_longest(shown, shown[1:]):
+        first, nodes = group[0], [problem.node for problem in group]
+        yield (
+            "problem",
+            f"{listing(nodes, _MOST_NODES)}: {first.cause}" if any(nodes) else first.cause,
+        )
+        if not following or following[0].fix != first.fix:
+            yield "  fix", first.fix
+    if rest := len(problems) - sum(map(len, shown)):
+        yield "problem", f"{rest} more; --json lists them all"
 
 
 def _evidence(result: Result) -> Iterator[tuple[str, str]]:
-    worst: dict[str, OutputRecord] = {}
+    runs: dict[str, list[OutputRecord]] = {}
     for record in result.outputs:
-        if record.name not in worst or _badness(record) > _badness(worst[record.name]):
-            worst[record.name] = record
-    shown = sorted(worst.values(), key=_badness, reverse=True)
-    for record in shown[:_MOST_OUTPUTS]:
+        runs.setdefault(record.name, []).append(record)
+    worst = [max(records, key=_badness) for records in runs.values()]
+    worst.sort(key=lambda record: (not record.is_state, _badness(record)), reverse=True)
+    main = sum(not record.is_state for record in worst)
+    shown = worst[: min(main + 1, _MOST_OUTPUTS)]
+    for record in shown:
         yield "output", f"{record.name}: {words.output_line(record)}"
-    if len(shown) > _MOST_OUTPUTS:
-        yield "output", f"{len(shown) - _MOST_OUTPUTS} more, none of them worse"
+        # A quantised model's direct error says little without the tight check beside it.
+        tight = min(runs[record.name], key=lambda other: other.tolerance)
+        if record.ok and tight.tolerance < record.tolerance:
+            yield "output", f"{record.name}: {words.output_line(tight)}"
+    if rest := worst[len(shown) :]:
+        other = max(rest, key=_badness)
+        yield "output", f"{len(rest)} more; the worst is {other.name}: {words.output_line(other)}"
     if result.inputs.samples:
         yield "inputs", words.inputs_line(result.inputs)
     if result.inputs.branches_never_run:
         yield "never ran", listing(result.inputs.branches_never_run, 3)
     if result.ok:
         yield "evidence", f"{result.evidence}: {words.EVIDENCE[result.evidence]}"
+    if result.device_share is not None:
+        yield "device", f"ran {math.floor(result.device_share * 100)}% of the nodes"
     yield from (("note", note) for note in result.notes)
 
 
 def _badness(record: OutputRecord) -> tuple[bool, float]:
-    return not record.ok, record.error / record.tolerance
+    return not record.ok, record.error

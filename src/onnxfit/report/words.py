@@ -16,7 +16,7 @@ EVIDENCE = {
     "simulated": "the file fits the target's profile and matched the source, with any 16-bit"
     " rounding simulated",
     "partial": "it matched as far as it could be checked",
-    "none": "nothing was run",
+    "none": "nothing was compared",
 }
 
 _MEASURED = re.compile(r" \(.*?\)")
@@ -41,13 +41,20 @@ def error(value: float) -> str:
 
 
 def output_line(record: OutputRecord) -> str:
-    parts = [f"error {error(record.error)} of {record.tolerance:.2g} allowed, on {record.run}"]
-    if not record.ok and record.error <= record.tolerance:
-        parts.append(f"row-centred {error(record.centred_error)}")
-        parts.append(f"worst channel {error(record.channel_error)}")
+    """Lead with the check that failed. Otherwise, lead with what a user would measure."""
+    plain = f"error {error(record.error)}"
+    if not record.ok and record.measure != "error":
+        allowed = f"{error(record.measured)} of {record.allowed:.2g} allowed"
+        parts = [f"{record.measure} is {allowed}, on {record.run}", f"its own {plain}"]
+    elif record.ok and not record.error <= record.tolerance < math.inf:
+        parts = [f"{plain}, on {record.run}"]
+    else:
+        parts = [f"{plain} of {record.tolerance:.2g} allowed, on {record.run}"]
     if record.top1_agreement is not None:
         parts.append(f"top-1 {record.top1_agreement:.1%}")
-    if record.judged_by != "its values":
+    if record.choices_differing:
+        parts.append(f"{record.choices_differing:.2%} of the choices differ")
+    if record.ok and record.judged_by != "its values":
         parts.append(f"judged by {record.judged_by}")
     return "; ".join(parts)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,23 @@ CENTRED_SLACK, CHANNEL_SLACK = 5.0, 10.0
 """How many times the tolerance the two sharper measures may be."""
 
 _SHORTEST_ROW, _SMALLEST_CHANNEL = 4, 4
-_MOST_ROWS_TO_MATCH = 2000
+
+
+class Check(NamedTuple):
+    """One thing that a verdict rests on."""
+
+    name: str
+    value: float
+    allowed: float
+
+    @property
+    def excess(self) -> float:
+        """The value as a multiple of what is allowed."""
+        return 0.0 if self.allowed == math.inf else ratio(self.value, self.allowed)
+
+
+def worst_excess(checks: Iterable[Check]) -> float:
+    return max((check.excess for check in checks), default=0.0)
 
 
 @dataclass(frozen=True)
@@ -31,13 +48,17 @@ class Measure:
     exact: bool = False
     """Whether any difference is a fault."""
 
-    def excess(self, tolerance: float) -> float:
-        """Return the error as a multiple of what a tolerance allows."""
+    def checks(self, tolerance: float, where: str = "") -> list[Check]:
         if self.exact:
-            return math.inf if self.error else 0.0
-        return (
-            max(self.error, self.centred / CENTRED_SLACK, self.channel / CHANNEL_SLACK) / tolerance
-        )
+            return [Check(f"share of elements that differ{where}", self.error, 0.0)]
+        return [
+            Check(f"error{where}", self.error, tolerance),
+            Check(f"row-centred error{where}", self.centred, tolerance * CENTRED_SLACK),
+            Check(f"worst channel's error{where}", self.channel, tolerance * CHANNEL_SLACK),
+        ]
+
+    def excess(self, tolerance: float) -> float:
+        return worst_excess(self.checks(tolerance))
 
     def worst(self, other: Measure) -> Measure:
         agreements = [top1 for top1 in (self.top1, other.top1) if top1 is not None]
@@ -83,27 +104,20 @@ def measure(actual: Any, expected: Any) -> Measure:
 def relative_error(actual: Array, expected: Array) -> float:
     """Return the relative L2 error; infinite if shapes or non-finite elements differ."""
     pair = _finite_parts(actual, expected) if actual.shape == expected.shape else None
-    return math.inf if pair is None else _ratio(_norm(pair[0] - pair[1]), _norm(pair[1]))
+    return math.inf if pair is None else ratio(_norm(pair[0] - pair[1]), _norm(pair[1]))
 
 
-def unmatched_rows(actual: Array, expected: Array, tolerance: float) -> float:
-    """Return the share of a selection's rows that have no near partner, in any order."""
-    ours, theirs = _rows(actual), _rows(expected)
-    if ours.shape[1] != theirs.shape[1] or not min(len(ours), len(theirs)):
-        return float(ours.size + theirs.size > 0)
-    reach = tolerance * CENTRED_SLACK if is_float(expected) else 0.0
-    theirs, free, matched = theirs[:_MOST_ROWS_TO_MATCH], np.ones(len(ours), bool), 0
-    for row in theirs:
-        distances = np.where(free, np.linalg.norm(ours - row, axis=1), np.inf)
-        if distances[nearest := int(np.argmin(distances))] <= reach * np.linalg.norm(row):
-            free[nearest], matched = False, matched + 1
-    return 1 - matched / max(min(len(ours), _MOST_ROWS_TO_MATCH), len(theirs))
-
-
-def _rows(array: Array) -> Array:
-    """Short last axes hold a box or an index; anything else is a list of single numbers."""
-    width = array.shape[-1] if array.ndim > 1 and math.prod(array.shape[:-1]) != 1 else 1
-    return array.astype(np.float64).reshape(-1, max(width, 1))
+def changed_ids(actual: Any, expected: Any) -> Check:
+    """Compare the whole numbers in a tensor of floats. An id that is nearly right is wrong."""
+    share = 0.0
+    if isinstance(expected, np.ndarray) and np.shape(actual) == expected.shape:
+        wanted = expected.astype(np.float64)
+        is_whole = np.isfinite(wanted) & (wanted == np.round(wanted))
+        if is_whole.any() and not is_whole.all():  # Ids fill a column; a lone one is chance.
+            last = is_whole.all(tuple(range(is_whole.ndim - 1)))
+            is_whole = np.broadcast_to(last, is_whole.shape) & (np.abs(wanted) > 1)
+        share = ratio(int(np.sum(is_whole & (actual != expected))), int(is_whole.sum()))
+    return Check("share of ids that differ", share, 0.0)
 
 
 def _measure_floats(actual: Array, expected: Array) -> Measure:
@@ -111,15 +125,15 @@ def _measure_floats(actual: Array, expected: Array) -> Measure:
         return UNRELATED
     actual, expected = pair
     difference, norm = actual - expected, _norm(expected)
-    error = _ratio(_norm(difference), norm)
+    error = ratio(_norm(difference), norm)
     has_rows = expected.ndim > 0 and expected.shape[-1] >= _SHORTEST_ROW and expected.size > 0
     top1 = float(np.mean(actual.argmax(-1) == expected.argmax(-1))) if has_rows else None
     if not 0 < error < math.inf:
         return Measure(error, top1=top1)
     centred = 0.0
     if has_rows:
-        # A row that is all but constant cannot be held to more digits than its type has.
-        centred = _centred_norm(difference) / max(_centred_norm(expected), 0.02 * norm)
+        # A row that is all but constant cannot be held to more digits than float32 has.
+        centred = _centred_norm(difference) / max(_centred_norm(expected), 1e-3 * norm)
     return Measure(error, centred, _worst_channel(difference, expected, norm), top1)
 
 
@@ -171,5 +185,6 @@ def _norm(array: Array) -> float:
     return math.sqrt(squares)
 
 
-def _ratio(error: float, norm: float) -> float:
+def ratio(error: float, norm: float) -> float:
+    """Divide, where nothing over nothing is no error."""
     return error / norm if norm else math.inf if error else 0.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,6 @@ from onnxfit.files.onnx_writer import write_onnx
 from onnxfit.files.skeleton import Skeleton
 from onnxfit.graph.floats import narrow_compute_type
 from onnxfit.graph.normalize import normalize
-from onnxfit.graph.scopes import fed_inputs
 from onnxfit.graph.shapes import static_shape
 from onnxfit.options import Evidence, listing
 from onnxfit.runtimes.background import in_background
@@ -26,9 +25,10 @@ from onnxfit.runtimes.devices import Device, Loaded
 from onnxfit.runtimes.session import Session
 from onnxfit.targets import Profile
 from onnxfit.targets.profile import CPU
-from onnxfit.verify.bench import Bench, Subject
 from onnxfit.verify.findings import Verdict
-from onnxfit.verify.judge import judge
+from onnxfit.verify.harness import Harness, Subject
+from onnxfit.verify.judge import judge, judge_loosely
+from onnxfit.verify.standard import Standard
 
 _LARGEST_OPTIMISED = 64 << 20
 """Optimising copies every weight, and widens the narrow ones, so a larger file runs as written."""
@@ -58,7 +58,10 @@ class Stored:
 @dataclass
 class Examination:
     verdicts: list[Verdict] = field(default_factory=list)
+    """The thorough one comes first."""
     evidence: Evidence = "simulated"
+    device_share: float | None = None
+    """Of the nodes, how many the target's provider ran itself."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -70,71 +73,103 @@ class Examination:
 class Examiner:
     """Runs models as a target would, as far as this machine can."""
 
-    bench: Bench
+    standard: Standard
     profile: Profile
     device: Device | None
     scratch: Path
 
+    @property
+    def harness(self) -> Harness:
+        return self.standard.harness
+
     def examine(self, stored: Stored) -> Examination:
         """Judge a file in every way. A runtime that refuses it raises ``RunnerError``."""
-        found, model = Examination(), stored.model
-        found.verdicts = self._on_this_cpu(stored)
-        ran_as_target = self.profile.provider == CPU or (
-            self.profile.runner is None
-            and self.profile.accepts_unlisted
-            and not self._rounds(model)
-        )
-        if ran_as_target:
+        found = Examination(self._on_this_cpu(stored))
+        is_any_runtime = self.profile.runner is None and self.profile.accepts_unlisted
+        if self.profile.provider == CPU or (is_any_runtime and not self._rounds(stored.model)):
             found.evidence = "ran"
-        if self.device is not None and not self.bench.unrunnable:
+        if self.device is not None and not self.harness.unrunnable:
             self._on_device(self.device, stored, found)
-        idle = [k for k, f in found.verdicts[0].findings.items() if not f.moved]
-        proves_little = bool(idle) and not self._is_one_real_sample()
-        if proves_little:
-            found.notes.append(f"{listing(idle)} never moved, so matching it proves little.")
-        compared = found.verdicts[0].findings.keys() | self.bench.state.keys()
-        left_out = any(port.name not in compared for port in self.bench.baseline.graph.outputs)
-        if self.bench.unrunnable or left_out or proves_little:
-            found.evidence = "partial"
+        self._weigh_gaps(found)
         return found
 
-    def judge(self, subject: Subject) -> Verdict:
-        return judge(self.bench, subject, rounds=self._rounds(subject.model) or subject.is_device)
+    def judge_again(self, verdict: Verdict, model: ir.Model) -> Verdict:
+        """Judge a model that is only in memory, in the way of an earlier verdict."""
+        subject = verdict.subject.running(model)
+        return self._directly(subject) if verdict.is_loose else judge(verdict.harness, subject)
+
+    def judge_float32(self, model: ir.Model) -> Verdict:
+        tight = self.standard.tight
+        return judge(tight, replace(tight.on_cpu(model), is_thorough=True))
 
     def _on_this_cpu(self, stored: Stored) -> list[Verdict]:
         """Judge the simulation if anything is rounded, and the file itself if the CPU takes it."""
-        model, verdicts = stored.model, []
+        model, tight, noise = stored.model, self.standard.tight, self.standard.noise
+        rounds, verdicts = self._rounds(model), []
+        plain = self.harness.on_cpu(model, "ONNX Runtime")
+        if rounds:
+            plain = self.harness.simulated(model, rounds_float32=self.profile.rounds_float32)
+        if noise is not None:
+            title = f"{plain.title}, without the rounding of activations"
+            verdicts.append(judge(tight, replace(plain, title=title, is_thorough=True)))
+            noise.is_patient = verdicts[0].excess <= 1
         is_bfloat16 = narrow_compute_type(model) == ir.DataType.BFLOAT16
         runs_here = not is_bfloat16 or self.profile.provider == CPU
-        # The file runs while its simulation is being built.
-        as_it_is = in_background(lambda: [self._as_it_is(stored)] if runs_here else [])
-        if self._rounds(model):
-            rounds_float32 = self.profile.rounds_float32
-            verdicts.append(self.judge(self.bench.simulated(model, rounds_float32=rounds_float32)))
-        return verdicts + as_it_is()
 
-    def _as_it_is(self, stored: Stored) -> Verdict:
-        runtime, optimise = self.bench.runtime, stored.size <= _LARGEST_OPTIMISED
+        def as_it_is() -> list[Verdict]:
+            return [self._as_it_is(stored, is_thorough=not rounds)] if runs_here else []
+
+        # The file runs while its simulation is being built, unless both draw on the noise.
+        wait = as_it_is if noise else in_background(as_it_is)
+        if rounds:
+            verdicts.append(self._directly(replace(plain, is_thorough=True)))
+        return verdicts + wait()
+
+    def _directly(self, subject: Subject) -> Verdict:
+        noise = self.standard.noise
+        return (
+            judge_loosely(self.harness, subject, noise) if noise else judge(self.harness, subject)
+        )
+
+    def _as_it_is(self, stored: Stored, *, is_thorough: bool) -> Verdict:
+        runtime, optimise = self.harness.runtime, stored.size <= _LARGEST_OPTIMISED
         if not optimise and stored.size <= PROTOBUF_BYTES:
             runtime.try_fusions(stored.skeleton, "the result")
         load = partial(runtime.load, optimise=optimise, title="the result")
-        load_copy = load if optimise else self.bench.on_cpu(stored.model, "the result").load
-        return self.judge(
-            Subject("ONNX Runtime", stored.model, load_copy, partial(load, stored.skeleton))
+        load_copy = load if optimise else self.harness.on_cpu(stored.model, "the result").load
+        load_file = partial(load, stored.skeleton)
+        return self._directly(
+            Subject("ONNX Runtime", stored.model, load_copy, load_file, is_thorough=is_thorough)
         )
 
     def _rounds(self, model: ir.Model) -> bool:
         return self.profile.rounds_float32 or narrow_compute_type(model) is not None
 
-    def _is_one_real_sample(self) -> bool:
-        """One sample cannot show movement, and needs not: the user chose it."""
-        first, *others = self.bench.samples
-        takes_inputs = bool(fed_inputs(self.bench.baseline.graph))
-        return not takes_inputs or not (others or first.generated)
+    def _weigh_gaps(self, found: Examination) -> None:
+        """Lower the evidence by what was not compared."""
+        standard, findings = self.standard, found.verdicts[0].findings
+        idle = [k for k, each in findings.items() if not each.moved or k in standard.unproven]
+        if idle:
+            found.notes.append(
+                f"{listing(idle)} never moved: the source gives only NaN, no rows or one constant"
+                " answer, and matching that proves nothing."
+            )
+        if borrowed := standard.borrowed:
+            found.notes.append(
+                f"{listing(borrowed)} could be compared only with the import, since the source's"
+                " runtime draws other random numbers or is wrong there."
+            )
+        ports = {port.name for port in self.harness.baseline.graph.outputs}
+        left_out = ports - findings.keys() - self.harness.state.keys()
+        if not any(f.is_compared and k not in standard.unproven for k, f in findings.items()):
+            found.evidence = "none"
+        elif self.harness.unrunnable or left_out or idle or borrowed:
+            found.evidence = "partial"
 
     def _on_device(self, device: Device, stored: Stored, found: Examination) -> None:
         with device.load(stored.for_device) as loaded:
             found.notes += loaded.notes
+            found.device_share = loaded.device_share
             if not loaded.runs:
                 self._compare_shapes(device, loaded)
                 found.evidence = "compiled"
@@ -152,14 +187,17 @@ class Examiner:
                 yield loaded
 
             subject = Subject(device.title, stored.model, load_copy, already_loaded, is_device=True)
-            verdict = self.judge(subject)
-        found.verdicts.append(Verdict(subject.running(stored.model), verdict.findings))
-        found.evidence = "ran"
+            verdict = self._directly(subject)
+        found.verdicts.append(replace(verdict, subject=subject.running(stored.model)))
+        if loaded.does_the_work:
+            found.evidence = "ran"
+        else:
+            found.notes.append(f"{device.title} left the model's work to the CPU.")
 
     def _compare_shapes(self, device: Device, loaded: Loaded) -> None:
         """A compiler can accept a model and misread it, which shows in the shapes that it finds."""
-        expected = self.bench.answers[self.bench.samples[0]].steps[0]
-        for port in self.bench.baseline.graph.outputs:
+        expected = self.harness.answers[self.harness.samples[0]].steps[0]
+        for port in self.harness.baseline.graph.outputs:
             compiled, wanted = loaded.output_shapes.get(port.name or ""), static_shape(port)
             if port.name in expected and port.name is not None:
                 wanted = wanted and tuple(expected[port.name].shape)

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from onnxfit.verify.bench import Bench, Subject
-from onnxfit.verify.compare import UNRELATED, Measure, is_float, measure, unmatched_rows
-from onnxfit.verify.reference import Expected
+from onnxfit.verify.compare import Check, Measure, changed_ids, measure
+from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.samples import Sample
-from onnxfit.verify.witnesses import Witnesses
-
-_TIED_ROWS, _TIED_ELEMENTS = 0.1, 0.01
-"""The share of a selection that near ties may change, where what enters it cannot be compared."""
 
 
 @dataclass
@@ -26,32 +19,43 @@ class Finding:
 
     tolerance: float
     measure: Measure = field(default_factory=Measure)
-    judged_by: str = "its values"
+    """What a user would measure with both files."""
+    check: Check | None = None
+    """The one that came nearest to failing, or failed by most."""
     worst_sample: Sample | None = None
-    moved: bool = False
-    """Whether the source's answers differed at all, without which a match proves little."""
+    judged_by: str = "its values"
+    differing: float | None = None
+    """The largest share of choices that differ at a decision before the output."""
+    moved: bool = True
+    """Whether it was compared on answers that vary, without which a match proves nothing."""
+    is_compared: bool = True
+    """Whether it was, or at least the values before whatever holds it still."""
 
     @property
     def excess(self) -> float:
-        return self.measure.excess(self.tolerance)
+        return self.check.excess if self.check else 0.0
 
-    def add(self, result: Measure, sample: Sample) -> None:
-        if self.worst_sample is None or result.excess(self.tolerance) > self.excess:
-            self.worst_sample = sample
-        self.measure = self.measure.worst(result)
+    def add(self, checks: Iterable[Check], sample: Sample) -> None:
+        for check in checks:
+            if self.check is None or check.excess > self.excess:
+                self.check, self.worst_sample = check, sample
 
 
 @dataclass(frozen=True)
 class Verdict:
     """The findings for one way of running a model."""
 
+    harness: Harness
     subject: Subject
     findings: Mapping[str, Finding]
+    is_loose: bool = False
+    """Whether it allows for the source's own rounding, so that passing leaves no margin to keep."""
 
     @property
     def excess(self) -> float:
-        """The worst error, as a multiple of its tolerance."""
-        return max((finding.excess for finding in self.findings.values()), default=0.0)
+        """The worst check, as a multiple of what it allows."""
+        excess = max((finding.excess for finding in self.findings.values()), default=0.0)
+        return 0.0 if self.is_loose and excess <= 1 else excess
 
     @property
     def worst(self) -> tuple[str, Finding]:
@@ -59,47 +63,20 @@ class Verdict:
 
     @property
     def worst_sample(self) -> Sample:
-        sample = self.worst[1].worst_sample
-        assert sample is not None
-        return sample
+        return self.worst[1].worst_sample or self.harness.samples[0]
 
 
-def against_source(bench: Bench, name: str, got: Any, wanted: Any, expected: Expected) -> Measure:
-    if name in bench.zero_points and got is not None:
-        got, wanted = (each.astype(np.float32) - bench.zero_points[name] for each in (got, wanted))
-    result = measure(got, wanted)
-    if name in bench.zero_points or name in expected.tolerance:
-        # Quantisation noise is as large in a quiet channel as in a loud one.
-        return Measure(result.error, top1=result.top1, exact=result.exact)
-    return result
+def output_measure(harness: Harness, name: str, got: Any, wanted: Any) -> Measure:
+    """Quantised integers are compared as the numbers that they stand for."""
+    if name in harness.zero_points and isinstance(got, np.ndarray):
+        zero = np.float32(harness.zero_points[name])
+        got, wanted = (each.astype(np.float32) - zero for each in (got, wanted))
+    return measure(got, wanted)
 
 
-def allowing_ties(got: Any, rivals: Sequence[Any], behind: Witnesses, tolerance: float) -> Measure:
-    """Measure so that the tolerance is reached when the share allowed for ties differs."""
-    if not isinstance(got, np.ndarray):
-        return UNRELATED
-    if behind.behind_ranking:
-        share = min(unmatched_rows(got, wanted, tolerance) for wanted in rivals)
-        return Measure(share * tolerance / max(_TIED_ROWS, tolerance))
-    shares = [
-        np.mean(~np.isclose(got, wanted, tolerance, 0) if is_float(wanted) else got != wanted)
-        for wanted in rivals
-        if wanted.shape == got.shape
-    ]
-    share = float(min(shares, default=math.inf))
-    return Measure(share * tolerance / max(_TIED_ELEMENTS, tolerance))
-
-
-class Movement:
-    """Tells whether a value has shown more than one answer."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, bytes] = {}
-
-    def moved(self, name: str, value: Any) -> bool:
-        if not isinstance(value, np.ndarray) or value.dtype == object:
-            return True
-        # A few thousand elements spread over the tensor tell as much as all of them.
-        spread = np.ravel(value)[:: value.size // 4099 | 1]
-        digest = hashlib.blake2b(spread.tobytes()).digest()
-        return self._first.setdefault(name, digest) != digest
+def output_checks(
+    harness: Harness, name: str, got: Any, wanted: Any, measured: Measure | None = None
+) -> list[Check]:
+    measured = measured or output_measure(harness, name, got, wanted)
+    ids = [changed_ids(got, wanted)] if name in harness.decisions.ids else []
+    return [*measured.checks(harness.tolerance(name)), *ids]

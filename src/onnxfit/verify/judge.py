@@ -2,98 +2,136 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
-import onnx_ir as ir
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from onnxfit.runtimes.session import Feed
-from onnxfit.verify.bench import Bench, Subject
-from onnxfit.verify.compare import UNRELATED, Measure
-from onnxfit.verify.findings import Finding, Movement, Verdict, against_source, allowing_ties
-from onnxfit.verify.reference import Expected
+from onnxfit.verify.compare import Check, Measure, worst_excess
+from onnxfit.verify.coverage import is_informative
+from onnxfit.verify.decisions.exercise import exercise
+from onnxfit.verify.decisions.inspect import Inspector
+from onnxfit.verify.findings import Finding, Verdict, output_checks, output_measure
+from onnxfit.verify.harness import Harness, Subject
+from onnxfit.verify.noise import RoundingNoise
 from onnxfit.verify.samples import Sample
-from onnxfit.verify.second_opinion import second_opinion
-from onnxfit.verify.witnesses import Witnesses, find_witnesses
+from onnxfit.verify.trace import errors_before_obstacles
 
 
-def judge(bench: Bench, subject: Subject, *, rounds: bool) -> Verdict:
-    """Run a subject on every sample. ``rounds`` says that it computes in 16 bits somewhere."""
-    witnesses, selections = find_witnesses(bench.baseline.graph)
-    tally = _Tally(bench, witnesses)
-    with bench.open(subject) as player:
-        for sample in bench.samples:
-            expected = bench.answers[sample]
-            if any(expected.steps):  # Otherwise all lies behind an operator that does not run here.
-                for step, outputs in enumerate(player.play(sample.steps())):
-                    tally.add(sample, expected, step, outputs)
-    findings, present = tally.findings, {node.name for node in subject.model.graph}
-    selected = {name: witnesses[name] for name in tally.tied if tally.needs_witnesses(name)}
-    activations = {name: node for name, node in tally.saturated.items() if node.name in present}
-    pinned = selections if selected and all(node.name in present for node in selections) else []
-    second: Mapping[str, Finding] = {}
-    if rounds and (pinned or activations):
-        second = second_opinion(bench, subject, findings, pinned, selected, activations)
-    for name, finding in second.items():
-        if finding.excess >= findings[name].excess or (pinned and name in selected):
-            findings[name] = finding
-        findings[name].moved |= finding.moved
-    for name in selected:
-        if not (pinned and name in second) and findings[name].excess > 1 >= tally.tied[name].excess:
-            findings[name] = tally.tied[name]
-    return Verdict(subject, findings)
+class _Comparison(NamedTuple):
+    """One output at one step, beside the nearest of the source's answers."""
+
+    step: int
+    name: str
+    got: Any
+    wanted: Any
+    measure: Measure
 
 
-class _Tally:
-    """The outputs themselves, against the source's."""
-
-    def __init__(self, bench: Bench, witnesses: Mapping[str, Witnesses]) -> None:
-        self._bench, self._witnesses, self._movement = bench, witnesses, Movement()
-        self.findings: dict[str, Finding] = {}
-        self.tied: dict[str, Finding] = {}
-        """For outputs behind a selection, findings that allow for near ties."""
-        self.saturated: dict[str, ir.Node] = {}
-        """For outputs that were saturated, their last activation."""
-
-    def add(self, sample: Sample, expected: Expected, step: int, outputs: Feed) -> None:
-        for name, wanted in expected.steps[step].items():
-            if name in outputs or name in self._witnesses:
-                rivals = [wanted, *(other[step][name] for other in expected.alternatives)]
-                self._add_output(name, outputs.get(name), rivals, sample, expected)
-
-    def needs_witnesses(self, name: str) -> bool:
-        """A threshold deep in a model is no matter as long as the floats after it match."""
-        finding = self.findings[name]
-        return finding.excess > 1 or finding.measure.exact or self._witnesses[name].behind_ranking
-
-    def _add_output(
-        self, name: str, got: Any, rivals: Sequence[Any], sample: Sample, expected: Expected
-    ) -> None:
-        bench, wanted, behind = self._bench, rivals[0], self._witnesses.get(name)
-        finding = self.findings.setdefault(name, Finding(bench.default_tolerance))
-        usual = max(finding.tolerance, expected.tolerance.get(name, 0.0))
-        finding.tolerance = tolerance = bench.tolerances.get(name, usual)
-        finding.moved |= self._movement.moved(name, wanted) or expected.proven
-        results = [against_source(bench, name, got, rival, expected) for rival in rivals]
-        result = min(results, key=lambda each: each.excess(tolerance))
-        is_float_output = name not in bench.zero_points
-        if behind and behind.activation and is_float_output and behind.is_saturated(wanted):
-            self.saturated[name] = behind.activation
-            result = _absolute(got, wanted, result)
-        finding.add(result, sample)
-        if behind and behind.behind_selection:
-            loose = self.tied.setdefault(name, Finding(tolerance, judged_by="its rows, as a set"))
-            loose.tolerance, loose.moved = tolerance, finding.moved
-            if result.excess(tolerance) > 1:
-                result = allowing_ties(got, rivals, behind, tolerance)
-            loose.add(Measure(result.error), sample)
+def judge(harness: Harness, subject: Subject) -> Verdict:
+    """Run a subject on every sample, and hold each output to its tolerance."""
+    findings: dict[str, Finding] = {}
+    with ExitStack() as cleanup:
+        inspector = Inspector(harness, subject, cleanup)
+        for sample, outputs, compared in _direct(harness, subject, findings):
+            direct = [output_checks(harness, *each[1:]) for each in compared]
+            doubts = [
+                _is_in_doubt(harness, subject, *p) for p in zip(compared, direct, strict=True)
+            ]
+            steps = inspector.inspect(sample, outputs, findings) if any(doubts) else []
+            for (step, name, got, wanted, _), checks, doubt in zip(
+                compared, direct, doubts, strict=True
+            ):
+                if doubt and worst_excess(checks):
+                    excuse = inspector.excuse(name, got, wanted, steps[step], sample)
+                    checks = min(checks, excuse, key=worst_excess)
+                findings[name].add(checks, sample)
+                if doubt:
+                    is_decided = name in harness.decisions.decided
+                    judged_by = "selection" if is_decided else "activation"
+                    findings[name].judged_by = f"what enters its {judged_by}"
+    for ties, sample in inspector.ties():
+        for finding in (findings[name] for name in ties.decision.outputs & findings.keys()):
+            finding.add(ties.checks(), sample)
+            finding.differing = max(finding.differing or 0.0, ties.differing)
+    if subject.is_thorough and harness.idle:
+        _look_past_obstacles(harness, subject, inspector, findings)
+    return Verdict(harness, subject, findings)
 
 
-def _absolute(got: Any, wanted: Any, relative: Measure) -> Measure:
-    """Hold a saturated output to the span of its activation, which is about one."""
-    if got is None or np.shape(got) != wanted.shape:
-        return UNRELATED
-    gap = float(np.max(np.abs(got.astype(np.float32) - wanted.astype(np.float32))))
-    return UNRELATED if math.isnan(gap) else Measure(min(gap, relative.error), top1=relative.top1)
+def judge_loosely(harness: Harness, subject: Subject, noise: RoundingNoise) -> Verdict:
+    """Hold a quantised model's outputs to what rounding does to the source's own."""
+    findings: dict[str, Finding] = {}
+    for sample, _, compared in _direct(harness, subject, findings):
+        for _, name, got, wanted, measured in compared:
+            findings[name].add([check := noise.check(name, got, wanted, measured)], sample)
+            findings[name].tolerance = check.allowed
+    return Verdict(harness, subject, findings, is_loose=True)
+
+
+def _direct(
+    harness: Harness, subject: Subject, findings: dict[str, Finding]
+) -> Iterator[tuple[Sample, Sequence[Feed], list[_Comparison]]]:
+    """Run the subject as it is, and note in the findings what a user would measure."""
+    with harness.open(subject) as player:
+        for sample in harness.samples:
+            expected = harness.answers[sample]
+            if not any(expected.steps):  # All lies behind an operator that does not run here.
+                continue
+            outputs, compared = list(player.play(sample.steps())), []
+            ports = {port.name for port in harness.baseline.graph.outputs}
+            for step, given in enumerate(outputs):
+                for name in (k for k in expected.steps[step] if k in given or k in ports):
+                    got, tolerance = given.get(name), harness.tolerance(name)
+                    rivals = [run[step][name] for run in (expected.steps, *expected.alternatives)]
+                    nearest = min(
+                        (
+                            _Comparison(step, name, got, r, output_measure(harness, name, got, r))
+                            for r in rivals
+                        ),
+                        key=lambda each: (each.measure.excess(tolerance), each.measure.error),
+                    )
+                    moved = name not in harness.idle
+                    fresh = Finding(tolerance, moved=moved, is_compared=moved)
+                    finding = findings.setdefault(name, fresh)
+                    finding.measure = finding.measure.worst(nearest.measure)
+                    compared.append(nearest)
+            yield sample, outputs, compared
+
+
+def _is_in_doubt(
+    harness: Harness, subject: Subject, compared: _Comparison, checks: Sequence[Check]
+) -> bool:
+    """Say whether an output's own values leave the verdict open, one way or the other."""
+    decisions, name = harness.decisions, compared.name
+    activation, fails = decisions.activations.get(name), worst_excess(checks) > 1
+    if activation is not None and activation.is_saturated(compared.wanted):
+        return subject.is_thorough or bool(worst_excess(checks) > 0.1)
+    if name not in decisions.decided:
+        return subject.is_thorough and activation is not None and name in harness.idle
+    return fails or (subject.is_thorough and (name in decisions.discrete or name in harness.idle))
+
+
+def _look_past_obstacles(
+    harness: Harness, subject: Subject, inspector: Inspector, findings: Mapping[str, Finding]
+) -> None:
+    """Compare what the idle outputs hide: all that follows a decision, or else what comes first."""
+    sample, outputs = harness.samples[-1], inspector.informed & findings.keys() & {*harness.idle}
+    idle = [d for d in inspector.paired if d.outputs & outputs and d not in inspector.fired]
+    seen = {name: [harness.answers[sample].steps[0][name]] for name in outputs}
+    for got, wanted in exercise(harness, subject, inspector, idle) if idle else ():
+        for name in outputs:
+            checks = output_checks(harness, name, got.get(name), wanted[name])
+            where = "with the decisions before it made to fire"
+            findings[name].add((c._replace(name=f"{c.name}, {where},") for c in checks), sample)
+            seen[name].append(wanted[name])
+    for name, answers in seen.items():
+        findings[name].is_compared, findings[name].moved = True, is_informative(answers)
+    if stuck := [name for name, finding in findings.items() if not finding.moved]:
+        for name, errors in errors_before_obstacles(harness, subject, stuck).items():
+            finding = findings[name]
+            finding.is_compared |= bool(errors)
+            for value, error in errors.items():
+                finding.add(
+                    [Check(f"error of {value!r} before it", error, finding.tolerance)], sample
+                )

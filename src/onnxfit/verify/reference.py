@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from onnxfit.runtimes.session import Feed
@@ -19,15 +19,11 @@ class Expected:
     steps: Sequence[Feed]
     """The outputs at each step. Hidden state that the runtime does not show is left out."""
 
-    tolerance: Mapping[str, float] = field(default_factory=dict)
-    """For a quantised source, the relative error that its runtime's own spread justifies."""
-
     alternatives: Sequence[Sequence[Feed]] = ()
     """Equally right ``steps`` from the runtime's other kernels. The nearest one counts."""
 
-    proven: bool = False
-    """Whether the import was also checked layer by layer, on values that moved. Then an output
-    that never moves does not weaken the evidence."""
+    borrowed: Sequence[str] = ()
+    """The outputs that the import answered, since the source's runtime could not."""
 
 
 class Reference(Protocol):
@@ -35,8 +31,14 @@ class Reference(Protocol):
         """Run one sample from a fresh start; a model with no state gets one step.
 
         Feeds use the imported model's input names, and leave out the state ports that the importer
-        added. Raises ``RunnerError`` if the source does not run on this sample, and
-        ``VerificationError`` if a check layer by layer finds the import wrong.
+        added. Raises ``RunnerError`` if the source does not run on this sample.
+        """
+
+    def check_layers(self, steps: Sequence[Feed]) -> bool:
+        """Hold each layer of the import to the source's, on the source's own values.
+
+        Say whether that could be done, on values that moved. A wrong layer raises
+        ``VerificationError``.
         """
 
     def versions(self) -> Mapping[str, str]:

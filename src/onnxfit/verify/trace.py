@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,12 +13,12 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.floats import FLOAT, FLOATS, tensor_type
 from onnxfit.graph.kinds import REARRANGERS
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_values
+from onnxfit.graph.scopes import all_values, read_values
 from onnxfit.graph.tensors import Array
-from onnxfit.verify.bench import Bench, Subject
 from onnxfit.verify.compare import relative_error
+from onnxfit.verify.harness import Harness, Subject
+from onnxfit.verify.instrument import Channel, add_taps
 from onnxfit.verify.samples import Sample
-from onnxfit.verify.taps import Channel, add_taps
 
 _WIDTH = 16384
 _MOST_ELEMENTS = 1 << 22
@@ -42,18 +42,18 @@ class Divergence:
 class Tracer:
     """Compares subjects with the float32 model on one sample. Values are paired by name."""
 
-    def __init__(self, bench: Bench, sample: Sample, sizes: Mapping[str, float]) -> None:
+    def __init__(self, harness: Harness, sample: Sample, sizes: Mapping[str, float]) -> None:
         """``sizes`` has about how many elements each value holds, to spread the picks over them."""
-        self._bench, self.sample, self._sizes = bench, sample, sizes
+        self.harness, self.sample, self._sizes = harness, sample, sizes
         self._names = {
             name_of(value)
-            for value in all_values(bench.baseline.graph)
+            for value in all_values(harness.baseline.graph)
             if (node := value.producer()) and node.op_type not in REARRANGERS
             if tensor_type(value) in FLOATS
         }
         largest = int(max(sizes.values(), default=_WIDTH))
         self._width = max(64, min(_WIDTH, largest, _MOST_ELEMENTS // max(len(self._names), 1)))
-        self.truth = self._read(bench.on_cpu(bench.baseline))
+        self.truth = self._read(harness.on_cpu(harness.baseline))
 
     def errors(self, subject: Subject) -> dict[str, float]:
         """Return the relative error of each value that both models compute."""
@@ -63,17 +63,17 @@ class Tracer:
     def first_divergence(self, errors: Mapping[str, float], limit: float) -> Divergence | None:
         """Return the first value past a limit, or failing that the first near the worst."""
         limit = min(limit, max(errors.values(), default=0.0) / 2)
-        for node in self._bench.baseline.graph.all_nodes():
+        for node in self.harness.baseline.graph.all_nodes():
             for name in map(name_of, node.outputs):
                 if errors.get(name, 0.0) > limit:
                     return Divergence(name, name_of(node), node.op_type, errors[name])
         return None
 
     def _read(self, subject: Subject) -> dict[str, Array]:
-        model = self._bench.copy_of(subject)
+        model = self.harness.copy_of(subject)
         channel = Channel("ReduceMax", -math.inf, self._width)
         taps = add_taps(model, [channel], self._choose, self._pick)
-        with self._bench.open(subject, model) as player:
+        with self.harness.open(subject, model) as player:
             steps = [outputs[taps.outputs[0]] for outputs in player.play(self.sample.steps())]
         rows = np.concatenate([step.reshape(-1, self._width) for step in steps], axis=1)
         ran = ~np.all(rows == -math.inf, axis=1)
@@ -94,3 +94,26 @@ class Tracer:
             some = b.Slice(flat, starts=[0], ends=[self._width])
         padded = b.Pad(some, pads=[0, self._width])
         return [b.Slice(padded, starts=[0], ends=[self._width])]
+
+
+def errors_before_obstacles(
+    harness: Harness, subject: Subject, outputs: Sequence[str]
+) -> dict[str, dict[str, float]]:
+    """For outputs that never move, return the errors of the last values before them that do."""
+    source = replace(harness, baseline=harness.original)
+    first, last = (Tracer(source, harness.samples[index], {}) for index in (0, -1))
+    errors, found = last.errors(subject), {}
+    moving = {
+        name
+        for name in errors.keys() & first.truth.keys()
+        if np.isfinite(picks := last.truth[name]).all()
+        if (picks != (picks[0] if first.sample is last.sample else first.truth[name])).any()
+    }
+    for port in (port for port in harness.original.graph.outputs if port.name in outputs):
+        pending, seen = [port], {port}
+        while pending:
+            if (value := pending.pop()).name not in moving and (node := value.producer()):
+                pending += [each for each in read_values(node) if each not in seen]
+                seen.update(read_values(node))
+        found[name_of(port)] = {k: errors[k] for k in sorted(moving & set(map(name_of, seen)))}
+    return found

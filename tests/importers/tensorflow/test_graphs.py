@@ -204,11 +204,8 @@ def test_ports_that_are_unused_repeated_or_constant(tf, traced):
     result.assert_gives([normal(2), normal(2), np.float32([1])], normal(2), normal(3))
 
 
-def test_a_random_output_is_not_compared(tf, traced):
+def test_a_random_output_stays_random(tf, traced):
     result = traced(lambda x: {"mean": x * 2, "sample": x + tf.random.normal(tf.shape(x))}, [None])
-    (answers,) = result.source.reference.run([{"x0": normal(3)}]).steps
-    assert list(answers) == ["mean"]
-    assert "sample was not compared" in result.source.notes[0]
     assert 0.9 < result.run(np.zeros(5000, np.float32))[1].std() < 1.1
 
 

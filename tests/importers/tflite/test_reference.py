@@ -4,8 +4,10 @@ import dataclasses
 from contextlib import ExitStack
 
 import numpy as np
+import onnx
 import pytest
 
+import onnxfit
 from onnxfit.errors import VerificationError
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tflite import import_tflite, layers, registry, windows
@@ -73,10 +75,7 @@ def counter():
 
 def test_a_right_quantized_import_is_proven(reference):
     source = reference(quantized_network())
-    for seed in range(3):
-        expected = source.run([{"x": integers(1, 16, 16, 8, seed=seed)}])
-        assert expected.proven
-        assert expected.tolerance["layer3"] < 0.05
+    assert all(source.check_layers([{"x": integers(1, 16, 16, 8, seed=n)}]) for n in range(3))
     assert list(source.versions()) == ["ai-edge-litert"]
 
 
@@ -93,7 +92,7 @@ def test_a_zero_point_off_by_one_is_caught(reference, monkeypatch, group_bytes):
     monkeypatch.setattr(Context, "quantize", wrong)
     monkeypatch.setattr(layers, "_GROUP_BYTES", group_bytes)
     with pytest.raises(VerificationError, match=r"CONV_2D.*layer2 is off.* 1 of 4 operators"):
-        reference(quantized_network()).run([{"x": integers(1, 16, 16, 8)}])
+        reference(quantized_network()).check_layers([{"x": integers(1, 16, 16, 8)}])
 
 
 def test_padding_on_the_wrong_side_is_caught(reference, monkeypatch):
@@ -103,27 +102,34 @@ def test_padding_on_the_wrong_side_is_caught(reference, monkeypatch):
 
     monkeypatch.setattr("onnxfit.importers.tflite.ops.convolution.padded", wrong)
     with pytest.raises(VerificationError, match=r"layer1 is off.* 1 of 4 operators"):
-        reference(quantized_network()).run([{"x": integers(1, 16, 16, 8)}])
+        reference(quantized_network()).check_layers([{"x": integers(1, 16, 16, 8)}])
 
 
-def test_an_output_that_never_moves_is_proven_by_the_values_before_it(reference):
-    source = reference(saturated_network())
-    assert [source.run([{"x": normal(9, seed=seed)}]).proven for seed in (0, 1)] == [False, True]
+def test_an_output_that_never_moves_is_proven_by_the_values_before_it(tmp_path):
+    assert onnxfit.convert(saturated_network().save(tmp_path / "net.tflite")).evidence == "ran"
 
 
-def test_a_fault_before_an_output_that_never_moves_is_caught(reference, monkeypatch):
+def test_a_fault_before_an_output_that_never_moves_is_caught(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.BUILTINS, "TANH", registry.BUILTINS["SIN"])
-    source = reference(saturated_network())
-    source.run([{"x": normal(9)}])
     with pytest.raises(VerificationError, match="imported TANH differs"):
-        source.run([{"x": normal(9, seed=1)}])
+        onnxfit.convert(saturated_network().save(tmp_path / "net.tflite"))
+
+
+def test_a_result_is_held_tightly_to_a_quantized_import(tmp_path):
+    source = quantized_network().save(tmp_path / "net.tflite")
+    model = onnx.load(onnxfit.convert(source).path)
+    assert onnxfit.check(model, source).ok
+    bias = next(t for t in model.graph.initializer if t.data_type == onnx.TensorProto.INT32)
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 100, bias.name))
+    direct, tight = onnxfit.check(model, source).outputs
+    assert (direct.error < 0.05, tight.ok) == (True, False)
 
 
 def test_litert_may_round_the_coordinates_of_a_16_bit_resize(reference):
     net = Net()
     x = net.input(integers(1, 12, 12, 2, dtype=np.int16), quant=(1e-4, 0), name="x")
     net.returns(net.op("RESIZE_BILINEAR", [x, [31, 17]], schema.ResizeBilinearOptionsT()))
-    assert reference(net).run([{"x": net.feed[0]}]).proven
+    assert reference(net).check_layers([{"x": net.feed[0]}])
 
 
 def test_state_lasts_for_one_sample(reference):
@@ -152,12 +158,37 @@ def test_dynamic_sizes_follow_the_sample(reference):
     assert [source.run([{"x": normal(n)}]).steps[0]["y"].size for n in (3, 0, 5)] == [3, 0, 5]
 
 
-def test_random_outputs_are_not_compared(reference):
+def dropout():
+    net = Net()
+    x, rate = net.input(normal(4, 8), name="x"), net.input(np.float32(0.5), name="rate")
+    noise = net.op("RANDOM_UNIFORM", [[4, 8]], schema.RandomOptionsT(1, 2), np.float32)
+    kept = net.op(
+        "CAST", [net.op("GREATER_EQUAL", [noise, rate], None, np.bool_)], None, np.float32
+    )
+    net.returns(net.op("MUL", [net.op("TANH", [x]), kept], None, net.tensor(name="y")))
+    return net
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5, None])
+def test_an_output_behind_a_dropout_is_compared(tmp_path, rate):
+    source = dropout().save(tmp_path / "net.tflite")
+    data = None if rate is None else {"x": normal(4, 8), "rate": np.float32(rate)}
+    result = onnxfit.convert(source, data=data)
+    assert result.evidence == "ran"
+    model = onnx.load(result.path)
+    next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Sin"
+    assert not onnxfit.check(model, source, data=data).ok
+
+
+def test_an_output_that_is_always_drawn_is_held_to_the_import(tmp_path):
     net = Net()
     noise = net.op("RANDOM_UNIFORM", [[3]], schema.RandomOptionsT(1, 2), np.float32)
-    x = net.input(normal(3), name="x")
-    net.returns(net.op("ADD", [x, noise]), net.op("NEG", [x], None, net.tensor(name="y")))
-    assert list(reference(net).run([{"x": normal(3)}]).steps[0]) == ["y"]
+    net.returns(net.op("ADD", [net.op("TANH", [net.input(normal(3), name="x")]), noise]))
+    result = onnxfit.convert(source := net.save(tmp_path / "net.tflite"))
+    assert result.evidence == "partial"
+    model = onnx.load(result.path)
+    next(node for node in model.graph.node if node.op_type == "Add").op_type = "Sub"
+    assert not onnxfit.check(model, source).ok
 
 
 def test_a_product_that_litert_gets_wrong_is_imported_by_its_meaning(reference):

@@ -137,3 +137,15 @@ def test_myriad_without_its_python_simulates_and_refuses_ir(saved, tmp_path):
     result = onnxfit.convert(source, tmp_path / "model.onnx", target="myriad")
     assert result.evidence == "simulated"
     assert any("--target-python" in note for note in result.notes)
+
+
+def test_ran_is_claimed_only_for_what_the_provider_ran(saved):
+    installed.require("webgpu")
+    text = "(float[2, 2] x) => (float y) { y = Det(x) }"
+    result = onnxfit.convert(source := saved(text), target="webgpu")
+    assert (result.evidence, result.device_share) == ("simulated", 0)
+    with pytest.raises(VerificationError, match="left the model's work to the CPU"):
+        onnxfit.convert(source, target="webgpu", require="ran")
+    half = saved("(float[2, 2] x) => (float y) { t = Tanh(x) y = Det(t) }")
+    result = onnxfit.convert(half, target="webgpu")
+    assert (result.evidence, result.device_share) == ("ran", 0.5)

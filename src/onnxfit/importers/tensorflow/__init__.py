@@ -13,9 +13,6 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfit.errors import InputError, RunnerError, UnsupportedError, UsageError
-from onnxfit.graph.kinds import is_random
-from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import read_values, with_nested
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.importers.tensorflow.ports import Selection, choose_ports
 from onnxfit.importers.tensorflow.runner import Converted, TensorFlow, TensorFlowReference
@@ -24,6 +21,7 @@ from onnxfit.importers.tflite.part import Part
 from onnxfit.importers.tflite.reader import read_model
 from onnxfit.importers.tflite.translation import translate_part
 from onnxfit.options import Options, listing
+from onnxfit.verify.reference import TOLERANCES
 
 
 def import_tensorflow(source: Path | object, workspace: Workspace) -> Source:
@@ -52,13 +50,8 @@ def import_with(tensorflow: TensorFlow, origin: Origin, workspace: Workspace) ->
             model.graph.register_initializer(port)
     source = Source(model, origin.format, None, state, notes=converted.notes())
     if options.verify:
-        # A dropout that is turned off still draws its numbers.
-        random = [] if converted.defaults else _random_outputs(model)
-        source.notes += [
-            f"The output {name} was not compared, because no two runtimes draw the same numbers."
-            for name in random
-        ]
-        source.reference = TensorFlowReference(tensorflow, loaded["versions"], converted, random)
+        source.hold_to(TensorFlowReference(tensorflow, loaded["versions"], converted))
+        source.least_tolerance = max((TOLERANCES[name] for name in converted.narrow), default=0.0)
     return source
 
 
@@ -133,12 +126,3 @@ def _unused(name: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name)
     return name
-
-
-def _random_outputs(model: ir.Model) -> list[str]:
-    drawn: set[ir.Value] = set()
-    for node in model.graph:
-        inner = with_nested(node)
-        if any(map(is_random, inner)) or not drawn.isdisjoint(read_values(node)):
-            drawn.update(node.outputs)
-    return [name_of(port) for port in model.graph.outputs if port in drawn]

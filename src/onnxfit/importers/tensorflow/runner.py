@@ -11,7 +11,7 @@ from onnxfit.errors import MissingRuntimeError
 from onnxfit.importers.source import Workspace
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import Feed
-from onnxfit.verify.reference import TOLERANCES, Expected
+from onnxfit.verify.reference import Expected
 
 
 def require_package(package: str, purpose: str) -> None:
@@ -76,17 +76,13 @@ class TensorFlowReference:
     tensorflow: TensorFlow
     packages: Mapping[str, str]
     converted: Converted
-    left_out: Sequence[str]
 
     def run(self, steps: Sequence[Feed]) -> Expected:
         feeds = [{**self.converted.defaults, **step} for step in steps]
-        answers = [
-            {name: value for name, value in answer.items() if name not in self.left_out}
-            for answer in self.tensorflow.ask("run", "running the source", steps=feeds)
-        ]
-        # A source that computes in 16 bits is itself only this close to its float32 import.
-        rounding = max((TOLERANCES[name] for name in self.converted.narrow), default=None)
-        return Expected(answers, dict.fromkeys(answers[0], rounding) if rounding else {})
+        return Expected(self.tensorflow.ask("run", "running the source", steps=feeds))
+
+    def check_layers(self, steps: Sequence[Feed]) -> bool:
+        return False
 
     def versions(self) -> Mapping[str, str]:
         return self.packages

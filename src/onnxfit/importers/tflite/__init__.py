@@ -28,7 +28,7 @@ def import_tflite(path: Path, workspace: Workspace) -> Source:
     part = choose_part(model, options)
     translation = translate_part(model, part, {})
     source = _source(model, part, translation)
-    source.reference = reference = LiteRtReference(litert, model, part, translation, workspace)
+    source.hold_to(reference := LiteRtReference(litert, model, part, translation, workspace))
     source.notes += reference.notes
     return source
 

@@ -36,11 +36,9 @@ _FLOAT_STEP = 2.0**-23
 _GROUP_BYTES = 4 << 20
 
 
-def why_incomparable(model: Model, operator: Operator) -> str | None:
+def why_miscomputed(model: Model, operator: Operator) -> str | None:
     """Say why LiteRT's results are no reference for an operator, if they are not."""
     for inner in called_operators(model, [operator]):
-        if inner.name in _RANDOM:
-            return f"no two runtimes draw the same numbers for {inner.name}"
         scales = [t.quantization.scale for t in inner.inputs if t and t.quantization]
         if inner.name == "BATCH_MATMUL" and len(scales) == 2 and scales[1].ndim:
             return "LiteRT gives all zeros for a quantised BATCH_MATMUL with per-channel weights"
@@ -56,7 +54,8 @@ class LayerCheck:
         self._makers: dict[Tensor, Operator] = {}  # Of weights that are computed from constants.
         self._layers: list[Operator] = []
         for operator in part.operators:
-            if why_incomparable(model, operator):
+            draws = any(each.name in _RANDOM for each in called_operators(model, [operator]))
+            if draws or why_miscomputed(model, operator):
                 continue
             if _shares_state(operator) or any(map(self._varies, filter(None, operator.inputs))):
                 self._layers.append(operator)

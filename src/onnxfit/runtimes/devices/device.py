@@ -12,6 +12,7 @@ import ml_dtypes
 import onnx.parser
 
 from onnxfit.errors import RunnerError, UnsupportedError
+from onnxfit.graph.kinds import MULTIPLIERS
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import ClosingSession, Feed
 
@@ -72,8 +73,15 @@ class Loaded(ClosingSession):
         """False if it was only compiled, because the device itself is absent."""
         self.output_shapes: Mapping[str, tuple[int | None, ...]] = facts["output_shapes"]
         """As compiled. None is a dynamic size, and an output of unknown rank is left out."""
-        self.fallback_nodes: Sequence[str] = facts.get("fallback_nodes", [])
+        placement: list[tuple[str, str, bool]] = facts.get("placement", [])
+        self.fallback_nodes = [name for name, _, on_device in placement if not on_device]
         """What ONNX Runtime gave to the CPU instead of the provider, named after its fusions."""
+        self.device_share = 1 - len(self.fallback_nodes) / len(placement) if placement else None
+        """The share of the nodes that the provider took, if there is a CPU to fall back on."""
+        work = [on_device for _, kind, on_device in placement if kind in MULTIPLIERS]
+        work = work or [on_device for _, kind, on_device in placement if kind != "Cast"]
+        self.does_the_work = any(work) or (not work and self.device_share != 0)
+        """Whether the provider took any of the products or, if there are none, of the rest."""
         self.notes: Sequence[str] = [*notes, *facts.get("notes", [])]
         """Sentences for the report."""
 

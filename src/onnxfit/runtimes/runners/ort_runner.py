@@ -71,10 +71,13 @@ def start(provider: str, trial: bytes) -> dict[str, Any]:
 def compile_model(key: int, path: str, provider: str) -> dict[str, Any]:
     """Load a file on a provider as an application would, with every optimisation on."""
     session = SESSIONS[key] = _session_on(provider, path)
-    on_cpu = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
-    nodes = [node for part in on_cpu for node in part.get_nodes()] if provider != CPU else []
     return {
-        "fallback_nodes": [node.name or node.op_type for node in nodes],
+        "placement": [
+            (node.name or node.op_type, node.op_type, part.ep_name == provider)
+            for part in session.get_provider_graph_assignment_info()
+            for node in part.get_nodes()
+            if not node.op_type.startswith("Memcpy")
+        ],
         "output_shapes": {
             port.name: tuple(size if isinstance(size, int) else None for size in port.shape)
             for port in session.get_outputs()

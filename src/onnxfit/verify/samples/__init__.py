@@ -2,7 +2,8 @@
 
 from onnxfit.verify.samples.gather import gather_samples
 from onnxfit.verify.samples.probes import probe_samples
+from onnxfit.verify.samples.reserves import Reserves
 from onnxfit.verify.samples.sample import Sample
 from onnxfit.verify.samples.state import pair_state
 
-__all__ = ["Sample", "gather_samples", "pair_state", "probe_samples"]
+__all__ = ["Reserves", "Sample", "gather_samples", "pair_state", "probe_samples"]

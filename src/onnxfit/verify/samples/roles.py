@@ -11,9 +11,10 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from onnxfit.graph.constants import constant_tensor, scalar
+from onnxfit.graph.kinds import COMPARISONS
 from onnxfit.graph.shapes import dims
 from onnxfit.verify.samples.settings import setting_for, size_along
-from onnxfit.verify.samples.uses import COMPARISONS, Use
+from onnxfit.verify.samples.uses import Use
 
 Sizes = Sequence[int | None]
 

@@ -9,10 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, constant_tensor, operand, scalar, setting
+from onnxfit.graph.kinds import COMPARISONS
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.shapes import rank
-
-COMPARISONS = frozenset(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
 
 _MOST_VALUES = 64  # An input shows its meaning early, and a bound keeps the whole reading linear.
 _MOST_CHANNELS = 4  # A constant this small is a normalisation, not a weight.

@@ -1,4 +1,4 @@
-"""Reading a few numbers off every value as a model runs, inside branches and loops too."""
+"""Reading values as a model runs: whole, or a few numbers off each, inside bodies too."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.scopes import subgraphs
 
 _BUNDLE = 256
+
+
+def expose(model: ir.Model, value: ir.Value, name: str) -> ir.Value:
+    """Make a value of the main graph an extra output, under a name."""
+    copy = Builder(model, infer=False).Identity(value)
+    copy.name, copy.type = name, value.type
+    model.graph.outputs.append(copy)
+    return copy
 
 
 @dataclass(frozen=True)

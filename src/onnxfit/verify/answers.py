@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,20 +27,34 @@ class Answers:
         self._reference, self._hidden, self._folder = reference, hidden, folder
         self._fed_back = {out: into for out, into in state.items() if into not in hidden}
         self._files: dict[Sample, Path] = {}
+        self._borrowed: dict[Sample, Sequence[str]] = {}
 
     def ask(self, sample: Sample) -> None:
-        steps = [
-            {k: v for k, v in feed.items() if k not in self._hidden} for feed in sample.steps()
-        ]
-        expected = self._step_by_step(steps) if self._fed_back else self._reference.run(steps)
-        self._files[sample] = path = self._folder / f"expected-{len(self._files)}"
-        with path.open("wb") as file:
-            tolerance = dict(expected.tolerance)
-            wire.send(file, {**vars(expected), "tolerance": tolerance})
+        steps = self._shown(sample)
+        self[sample] = self._step_by_step(steps) if self._fed_back else self._reference.run(steps)
+
+    def check_layers(self, sample: Sample) -> bool:
+        steps = self._shown(sample)
+        return self._reference.check_layers(steps[:1] if self._fed_back else steps)
+
+    def blank(self) -> Answers:
+        """Return a place for other answers to the same samples."""
+        return Answers(self._reference, {}, (), self._folder)
+
+    def __setitem__(self, sample: Sample, expected: Expected) -> None:
+        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+            wire.send(file.file, vars(expected))
+        self._files[sample], self._borrowed[sample] = Path(file.name), expected.borrowed
+
+    def borrowed(self, sample: Sample) -> Sequence[str]:
+        return self._borrowed[sample]
 
     def __getitem__(self, sample: Sample) -> Expected:
         with self._files[sample].open("rb") as file:
             return Expected(**wire.receive(file))
+
+    def _shown(self, sample: Sample) -> list[Feed]:
+        return [{k: v for k, v in feed.items() if k not in self._hidden} for feed in sample.steps()]
 
     def _step_by_step(self, steps: list[Feed]) -> Expected:
         feeds: list[Feed] = []
@@ -50,7 +64,7 @@ class Answers:
             # Hidden state cannot be handed back, so such a source replays the steps so far.
             expected = self._reference.run(feeds if self._hidden else feeds[-1:])
             outputs.append(expected.steps[-1])
-        return dataclasses.replace(expected, steps=outputs, alternatives=())
+        return Expected(outputs)
 
 
 def next_feed(step: Feed, last_feed: Feed, last_outputs: Feed, state: Mapping[str, str]) -> Feed:

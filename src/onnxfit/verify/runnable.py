@@ -14,16 +14,17 @@ from onnxfit.graph.kinds import is_random
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, defined_values, read_values, subgraphs, with_nested
 from onnxfit.graph.tensors import INLINE_BYTES, RecastTensor
+from onnxfit.verify.instrument import expose
 
 
 def has_randomness(model: ir.Model) -> bool:
     return any(map(is_random, all_nodes(model.graph)))
 
 
-def seed_randomness(model: ir.Model) -> None:
+def seed_randomness(model: ir.Model, draw: int = 0) -> None:
     """Make each random node draw the same numbers in every fresh session, and in every copy."""
     for node in filter(is_random, all_nodes(model.graph)):
-        seed = zlib.crc32(name_of(node).encode()) % 2**24
+        seed = zlib.crc32(name_of(node).encode(), draw) % 2**24
         kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
         node.attributes["seed"] = kind("seed", seed)
 
@@ -44,14 +45,6 @@ def cut_before(model: ir.Model, unrunnable: Collection[str]) -> None:
     graph.outputs.clear()
     graph.outputs.extend([*kept, *exposed])
     remove_unused(model)
-
-
-def expose(model: ir.Model, value: ir.Value, name: str) -> ir.Value:
-    """Make a value of the main graph an extra output, under a name."""
-    copy = Builder(model, infer=False).Identity(value)
-    copy.name, copy.type = name, value.type
-    model.graph.outputs.append(copy)
-    return copy
 
 
 def compute_recasts(model: ir.Model, graph: ir.Graph) -> None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import onnx_ir as ir
 
 from onnxfit.graph.clone import clone
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.runtimes.session import Feed, Session
-from onnxfit.verify.cases import Answers, play
+from onnxfit.verify.answers import Answers, play
+from onnxfit.verify.decisions.find import Decisions, find_decisions
+from onnxfit.verify.runnable import compute_recasts, cut_before, seed_randomness
 from onnxfit.verify.samples import Sample
 from onnxfit.verify.simulate import simulate
-from onnxfit.verify.stand_ins import compute_recasts, cut_before, seed_randomness
+from onnxfit.verify.unround import unround
 
 Opened = AbstractContextManager[Session]
 Edit = Callable[[ir.Model], object]
@@ -34,6 +37,8 @@ class Subject:
     """What makes a copy behave as this way of running should, before anything is added to it."""
     is_device: bool = False
     """Whether the target's own runtime does the arithmetic."""
+    is_thorough: bool = False
+    """Whether decisions are looked into even where the outputs match. One way of running is."""
 
     def running(self, model: ir.Model) -> Subject:
         """Return the same way of running, for a model that is only in memory."""
@@ -41,22 +46,39 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Bench:
-    """The float32 model that results are planned from, its samples, and the source's answers."""
+class Harness:
+    """A job's samples, the source's answers, and the float32 models that stand between."""
 
     runtime: OnnxRuntime
+    original: ir.Model
+    """The source as it was read, before any pass."""
     baseline: ir.Model
+    """The model that results are planned from."""
     samples: Sequence[Sample]
     answers: Answers
     state: Mapping[str, str]
     tolerances: Mapping[str, float]
     """The user's, by output."""
     default_tolerance: float
-    zero_points: Mapping[str, int] = field(default_factory=dict)
-    """Of the quantised outputs."""
+    zero_points: Mapping[str, float] = field(default_factory=dict)
+    """Of the outputs that are quantised numbers."""
     unrunnable: Collection[str] = ()
     """Nodes that nothing here runs."""
     is_random: bool = False
+    unrounds: bool = False
+    """Whether every model runs with its activations' quantisation taken out."""
+    idle: Collection[str] = ()
+    """The outputs whose answers prove nothing: they are empty, NaN or constant."""
+
+    def tolerance(self, output: str) -> float:
+        return self.tolerances.get(output, self.default_tolerance)
+
+    @cached_property
+    def decisions(self) -> Decisions:
+        """Those of the original, as it is run."""
+        runs_edited = self.unrounds or self.unrunnable
+        model = self.copy_of(self.on_cpu(self.original)) if runs_edited else self.original
+        return find_decisions(model)
 
     def on_cpu(self, model: ir.Model, title: str = "the float32 model") -> Subject:
         """Run a model on ONNX Runtime, node for node."""
@@ -84,13 +106,16 @@ class Bench:
             seed_randomness(copy)
         if self.unrunnable:
             cut_before(copy, self.unrunnable)
+        if self.unrounds:
+            unround(copy, keep=self.state)
         if subject.transform:
             subject.transform(copy)
         return copy
 
     def open(self, subject: Subject, copy: ir.Model | None = None) -> Player:
         """Prepare to run a subject as it is, or an edited copy of it."""
-        if copy is None and subject.load_file and not (self.is_random or self.unrunnable):
+        is_edited = self.is_random or self.unrunnable or self.unrounds
+        if copy is None and subject.load_file and not is_edited:
             return Player(self, subject.load_file, list(subject.model.graph.inputs))
         model = copy or self.copy_of(subject)
         return Player(self, lambda: subject.load(model), list(model.graph.inputs))
@@ -99,8 +124,10 @@ class Bench:
 class Player:
     """Runs one model on one sample after another, until its ``with`` block ends."""
 
-    def __init__(self, bench: Bench, load: Callable[[], Opened], inputs: list[ir.Value]) -> None:
-        self._bench, self._load, self._inputs = bench, load, inputs
+    def __init__(
+        self, harness: Harness, load: Callable[[], Opened], inputs: list[ir.Value]
+    ) -> None:
+        self._harness, self._load, self._inputs = harness, load, inputs
         self._opened: Opened | None = None
 
     def __enter__(self) -> Player:
@@ -111,10 +138,10 @@ class Player:
 
     def play(self, steps: Iterable[Feed]) -> Iterator[Feed]:
         """Yield the outputs at each step of a sample."""
-        return play(self, self._inputs, iter(steps), self._bench.state)
+        return play(self, self._inputs, iter(steps), self._harness.state)
 
     def run(self, feed: Feed) -> Feed:
-        if self._bench.is_random:
+        if self._harness.is_random:
             self._close()  # Only a fresh session starts its generators from their seeds.
         if self._opened is None:
             self._opened = self._load()
