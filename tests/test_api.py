@@ -15,7 +15,7 @@ from tests.precision import traps
 from tests.support import assert_valid, dense_model, normal, op_counts, proto, relative_error, run
 
 
-def port_types(model):
+def io_types(model):
     return [port.type.tensor_type.elem_type for port in (*model.graph.input, *model.graph.output)]
 
 
@@ -44,7 +44,7 @@ def test_misuse_raises_our_own_errors(tmp_path):
 )
 def test_io_chooses_the_ports_types(tmp_path, io, types):
     assert (
-        port_types(onnxfit.convert(onnx.load(dense_model(tmp_path)), precision="fp16", io=io).model)
+        io_types(onnxfit.convert(onnx.load(dense_model(tmp_path)), precision="fp16", io=io).model)
         == types
     )
 
@@ -62,7 +62,7 @@ def test_a_16_bit_model_is_widened_or_wrapped(tmp_path, precision, dtype):
         ml_dtypes.finfo(dtype).eps
     )
     wrapped = onnxfit.convert(narrow, io="float32").model
-    assert port_types(wrapped) == [1, 1]
+    assert io_types(wrapped) == [1, 1]
     assert wrapped.graph.initializer == narrow.graph.initializer
     on_cpu = onnxfit.convert(narrow, io="float32", target="cpu").model
     assert relative_error(run(on_cpu, feed)[0], run(wide, feed)[0]) < 1e-3
@@ -138,7 +138,8 @@ def test_a_conversion_opens_no_network_connection(tmp_path):
 
 def test_postponing_sympy_leaves_onnx_irs_arithmetic_whole(tmp_path):
     script = """
-import sys, onnxfit
+import sys, onnxfit, onnxfit.startup
+onnxfit.startup.owns_process = True
 onnxfit.convert(sys.argv[1], precision="fp16")
 assert "sympy" not in sys.modules
 import onnx_ir

@@ -23,7 +23,7 @@ def test_the_summary_says_what_was_gained_and_how_it_is_known(tmp_path, capsys):
     for words in (
         "model_fp16.onnx",
         "(51%)",
-        "100% of the multiplying",
+        "100% of MACs",
         "y: error",
         "generated",
         "simulated",

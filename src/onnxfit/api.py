@@ -1,11 +1,12 @@
-"""The Python API. It imports the pipeline late, so that a runtime can start meanwhile."""
+"""The Python API. It imports the commands late, so that a runtime can start meanwhile."""
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
@@ -31,9 +32,9 @@ def convert(source: object, output: PathLike | None = None, **options: Unpack[Ke
         as_path("output", output)
 
     def run(workspace: Workspace, publication: Publication) -> Result:
-        from onnxfit import pipeline
+        from onnxfit.commands import convert as command
 
-        return pipeline.convert(source, output, workspace, publication)
+        return command.convert(source, output, workspace, publication)
 
     result = _do(run, Options.from_keywords(options), [source])
     if not result.ok:
@@ -46,9 +47,9 @@ def check(model: object, against: object | None = None, **options: Unpack[Keywor
     """List every problem that an ONNX model has on a target. ``against`` is its source."""
 
     def run(workspace: Workspace, _: Publication) -> Result:
-        from onnxfit import diagnose
+        from onnxfit.commands import check as command
 
-        return diagnose.check(model, against, workspace)
+        return command.check(model, against, workspace)
 
     return _do(run, Options.from_keywords(options), [model, against])
 
@@ -69,6 +70,8 @@ def _do(
             if options.verify:
                 runtime.start()
             startup.import_onnx_ir()
+            if options.verbose:
+                cleanup.enter_context(_logging_to_stderr())
             from onnxfit.files.model_files import SourceFiles
             from onnxfit.files.publication import Publication
             from onnxfit.importers.source import Workspace
@@ -96,6 +99,19 @@ def _do(
 
         raise explain_failure(models[0], error) from error
     return result
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    log, handler = logging.getLogger("onnxfit"), logging.StreamHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def _draft_report(result: Result, page: Path, draft: Path) -> None:

@@ -101,7 +101,14 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _source_options(add)
     add = _verification_options(parser)
     add("--require", choices=EVIDENCE_ORDER, help="the least evidence to accept (default: partial)")
-    _report_options(parser)
+    add = _report_options(parser)
+    add(
+        "--verbose",
+        action="store_true",
+        default=None,
+        help="log each pass, its time and its effect",
+    )
+    add("--dump", metavar="FOLDER", help="write the graph after each pass that changes it")
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
@@ -237,10 +244,11 @@ def _verification_options(parser: argparse.ArgumentParser) -> Callable[..., Any]
     return add
 
 
-def _report_options(parser: argparse.ArgumentParser) -> None:
+def _report_options(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add = parser.add_argument_group("the report").add_argument
     add("--json", action="store_true", help="print the report as JSON")
     add("--report", metavar="FILE.html", help="also write the report as one HTML file")
+    return add
 
 
 def _pair(parse: Callable[[str], Any], default_key: str | None = None) -> Callable[[str], Any]:

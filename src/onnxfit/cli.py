@@ -13,14 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from onnxfit import api
+from onnxfit import api, startup
 from onnxfit.arguments import MAPPINGS, build_parser
 from onnxfit.errors import INTERRUPTED, OnnxfitError, OutputError, UsageError, VerificationError
 from onnxfit.options import FINISHING, Options
 from onnxfit.report.result import SCHEMA_VERSION, Result
 from onnxfit.report.terminal import summarise_check, summarise_conversion
 from onnxfit.report.words import printable
-from onnxfit.startup import collecting_seldom
 from onnxfit.version import __version__
 
 _STOPS = ("SIGINT", "SIGTERM", "SIGHUP")
@@ -30,7 +29,8 @@ def program() -> int:
     """Run the command as a process of its own."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin at start-up.
     _on_signals(signal.default_int_handler)
-    with collecting_seldom():
+    startup.owns_process = True
+    with startup.collecting_seldom():
         status = main(sys.argv[1:], finishing=lambda: _on_signals(signal.SIG_IGN))
         _on_signals(signal.SIG_IGN)
         gc.freeze()  # The process is about to end, which frees all at once.
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str], finishing: Callable[[], None] = lambda: None)
     def progress(stage: str) -> None:
         if stage == FINISHING:
             finishing()
-        elif _has_terminal():
+        elif _has_terminal() and "--verbose" not in arguments:
             _show_progress(stage)
 
     try:
@@ -92,7 +92,7 @@ def _targets(given: dict[str, Any]) -> int:
     if action == "show":
         profile = load_profile(name)
     else:
-        from onnxfit.legalize.probe import probe
+        from onnxfit.commands.probe import probe
 
         profile = probe(name, Options.from_keywords(given))
     if output is None:

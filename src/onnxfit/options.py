@@ -14,7 +14,7 @@ from typing import Any, Literal, TypedDict, TypeVar, get_args
 from onnxfit.errors import UsageError
 
 Precision = Literal["keep", "fp16", "bf16", "fp32"]
-PortType = Literal["source", "float32", "narrow"]
+IoType = Literal["source", "float32", "narrow"]
 Layout = Literal["source", "nchw"]
 Evidence = Literal["none", "partial", "simulated", "compiled", "ran"]
 EVIDENCE_ORDER: tuple[Evidence, ...] = get_args(Evidence)
@@ -45,7 +45,7 @@ class Keywords(TypedDict, total=False):
     target: PathLike
     target_python: PathLike | None
     shape: Shapes
-    io: PortType | Mapping[str, PortType]
+    io: IoType | Mapping[str, IoType]
     layout: Layout
     keep_fp32: str | Sequence[str]
     opset: int | None
@@ -64,6 +64,8 @@ class Keywords(TypedDict, total=False):
     timeout: float
     max_memory: int | None
     report: PathLike | None
+    verbose: bool
+    dump: PathLike | None
     progress: Callable[[str], None]
 
 
@@ -79,7 +81,7 @@ class Options:
     target: PathLike = "generic"
     target_python: PathLike | None = None
     shape: Shapes = field(default_factory=dict)
-    io: Mapping[str, PortType] = field(default_factory=dict)
+    io: Mapping[str, IoType] = field(default_factory=dict)
     layout: Layout = "source"
     keep_fp32: Sequence[str] = ()
     opset: int | None = None
@@ -98,6 +100,8 @@ class Options:
     timeout: float = Limits.seconds
     max_memory: int | None = None
     report: PathLike | None = None
+    verbose: bool = False
+    dump: PathLike | None = None
     progress: Callable[[str], None] = _silent
 
     @property
@@ -126,7 +130,7 @@ class Options:
 
     def _validate(self) -> None:
         _one_of("--precision", [self.precision or "keep"], get_args(Precision))
-        _one_of("--io", self.io.values(), get_args(PortType))
+        _one_of("--io", self.io.values(), get_args(IoType))
         _one_of("--layout", [self.layout], get_args(Layout))
         _one_of("--require", [self.require or "none"], EVIDENCE_ORDER)
         if isinstance(self.external_data, str):
@@ -178,7 +182,7 @@ def _check_form(name: str, value: Any) -> None:
             form, fits = "numbers by glob", is_by_name
         case "opset":
             form, fits = "a whole number", isinstance(value, Integral)
-        case "verify" | "trust_code":  # Any text would count as True, even "no".
+        case "verify" | "trust_code" | "verbose":  # Any text would count as True, even "no".
             form, fits = "True or False", isinstance(value, Hashable) and value in (True, False)
         case "progress":
             form, fits = "a function", callable(value)
@@ -186,7 +190,7 @@ def _check_form(name: str, value: Any) -> None:
             form, fits = "", True
     if not fits:
         raise UsageError(f"{name} takes {form}, not {reprlib.repr(value)}")
-    if name in ("target", "target_python", "report"):
+    if name in ("target", "target_python", "report", "dump"):
         as_path(name, value)
 
 

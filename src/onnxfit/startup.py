@@ -6,14 +6,15 @@ import gc
 import importlib
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 _ALLOCATIONS_PER_COLLECTION = 200_000
-_importing = threading.Lock()
+
+owns_process = False
+"""Set by the command, where no one else's code runs."""
 
 
 def child_environment() -> dict[str, str]:
@@ -26,7 +27,7 @@ def child_environment() -> dict[str, str]:
 
 
 def import_onnx_ir() -> None:
-    """Import onnx_ir, but sympy only if it comes to use it.
+    """Import onnx_ir, but sympy only if it comes to use it. Only the command does so.
 
     It needs sympy for arithmetic on dimensions, which onnxfit never asks of it, and that import
     is half of the command's start-up.
@@ -40,17 +41,16 @@ def import_onnx_ir() -> None:
             raise AttributeError(name)
         return lambda *arguments: real(name)(*arguments)  # Its import only lists some functions.
 
-    with _importing:
-        if "onnx_ir" in sys.modules or "sympy" in sys.modules:
-            return
-        importlib.import_module("onnx")  # First, so that nothing else meets the stand-in.
-        sys.modules["sympy"] = stand_in = ModuleType("sympy")
-        vars(stand_in)["__getattr__"] = postponed
-        try:
-            importlib.import_module("onnx_ir")
-        finally:
-            del sys.modules["sympy"]
-            vars(stand_in)["__getattr__"] = real
+    if not owns_process or "onnx_ir" in sys.modules or "sympy" in sys.modules:
+        return
+    importlib.import_module("onnx")  # First, so that nothing else meets the stand-in.
+    sys.modules["sympy"] = stand_in = ModuleType("sympy")
+    vars(stand_in)["__getattr__"] = postponed
+    try:
+        importlib.import_module("onnx_ir")
+    finally:
+        del sys.modules["sympy"]
+        vars(stand_in)["__getattr__"] = real
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from onnxfit.graph.scopes import all_values
 from onnxfit.graph.shapes import dims, infer_shapes
-from onnxfit.graph.sizes import elements, sizes
-from tests.simplify.random_graphs import RandomGraph
+from onnxfit.graph.shapes.sizes import elements, sizes
+from tests.passes.simplify.random_graphs import RandomGraph
 from tests.support import as_proto, normal, parse, run
 
 

@@ -4,7 +4,7 @@ import sys
 import onnxruntime as ort
 import pytest
 
-from onnxfit.legalize import misfits
+from onnxfit.passes.legalize import misfits
 from onnxfit.targets import BUILT_IN, installed, kernel_list, list_profiles, load_profile
 from onnxfit.targets.installed import InstalledKernels, kernels_from_records
 from onnxfit.targets.profile import MAIN, Kernel

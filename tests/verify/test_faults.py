@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import onnxfit
-from onnxfit import delivery, pipeline
+from onnxfit.commands import convert, drafts, preparation
 from tests.support import relative_error, run
 from tests.verify.faults import FAULTS, HEADS, applies, classifier, pictures
 
@@ -38,9 +38,9 @@ def broken(model, fault):
 
 def inject(monkeypatch, stage, fault):
     module, name, model_of = {
-        "import": (pipeline, "read_source", lambda result, _: result.model),
-        "passes": (pipeline, "prepare", lambda _, arguments: arguments[0].model),
-        "plan": (delivery, "apply_plan", lambda result, _: result),
+        "import": (convert, "read_source", lambda result, _: result.model),
+        "passes": (preparation, "prepare", lambda _, arguments: arguments[0]),
+        "plan": (drafts, "apply_plan", lambda result, _: result),
     }[stage]
     right, spoilt = getattr(module, name), []
 

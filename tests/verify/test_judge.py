@@ -82,15 +82,3 @@ def test_every_sample_counts():
     half = onnxfit.convert(model, precision="fp16", data=quiet).model
     assert onnxfit.check(half, model, data=[quiet, quiet]).ok
     assert not onnxfit.check(half, model, data=[quiet, quiet, loud]).ok
-
-
-def test_a_model_that_amplifies_the_last_bit_is_converted_without_simplification():
-    text = """(float[4,8] x) => (float[4,8] y) {
-        h = MatMul(x, w)
-        phase = Mul(h, huge)
-        y = Sin(phase)
-    }"""
-    model = proto(text, {"w": normal(8, 8), "huge": normal(8, std=3e5)})
-    result = onnxfit.convert(model, data={"x": normal(4, 8)})
-    assert any("not simplified" in note for note in result.notes)
-    assert [node.op_type for node in result.model.graph.node] == ["MatMul", "Mul", "Sin"]

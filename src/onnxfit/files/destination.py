@@ -7,13 +7,17 @@ import os
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxfit.errors import UsageError
 from onnxfit.files import protobuf
 from onnxfit.files.formats import detect_format
 from onnxfit.files.onnx_writer import ExternalData, first_data_file
+from onnxfit.graph.clone import with_graph
+from onnxfit.graph.ir_version import lowest_ir_version
 from onnxfit.options import PathLike
+from onnxfit.version import __version__
 
 MARK = "onnxfit_version"
 """The key in a result's metadata."""
@@ -63,3 +67,11 @@ def is_ours(path: Path) -> bool:
             )
         except (protobuf.MalformedError, DecodeError):
             return False
+
+
+def marked(model: ir.Model) -> ir.Model:
+    """Return the same graph under the header that it is written with."""
+    result = with_graph(model, model.graph)
+    result.ir_version = lowest_ir_version(model)
+    result.metadata_props[MARK] = __version__
+    return result

@@ -17,11 +17,11 @@ def mend_redeclared(proto: onnx.ModelProto) -> list[str]:
     The meaning is clear where a declaration repeats the one before, and where the nodes are in
     order and each value is read before its name is used again. Anything else is refused.
     """
-    mended, unclear = [], []
+    repaired, unclear = [], []
     for graph in scopes(proto):
         if isinstance(graph, onnx.GraphProto) and (repeated := _repeated(graph)):
             _drop_copies(graph, repeated)
-            mended += repeated
+            repaired += repeated
             unclear += [name for name in _repeated(graph) if not _rename(proto, graph, name)]
     if unclear:
         raise GraphError(
@@ -30,7 +30,7 @@ def mend_redeclared(proto: onnx.ModelProto) -> list[str]:
                 for name in unclear
             }
         )
-    return mended
+    return repaired
 
 
 def _given(graph: onnx.GraphProto) -> set[str]:

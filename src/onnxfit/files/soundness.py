@@ -113,8 +113,9 @@ def explain_failure(source: object, error: Exception) -> OnnxfitError:
         ) as fault:
             return GraphError({"": " ".join(str(fault).split())[:400]})
     place = traceback.extract_tb(error.__traceback__)[-1]
+    notes = "".join(f", {note}" for note in getattr(error, "__notes__", ()))
     return InternalError(
-        f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}:"
+        f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}{notes}:"
         f" {str(error)[:400]}\nThis is a fault in onnxfit, and nothing was written."
     )
 

@@ -41,10 +41,10 @@ def with_graph(model: ir.Model, graph: ir.Graph) -> ir.Model:
     )
 
 
-def _graph(graph: ir.Graph, twins: dict[ir.Value | None, ir.Value | None]) -> ir.Graph:
-    def twin(value: ir.Value) -> ir.Value:
-        if (found := twins.get(value)) is None:
-            found = twins[value] = ir.Value(
+def _graph(graph: ir.Graph, copies: dict[ir.Value | None, ir.Value | None]) -> ir.Graph:
+    def copy(value: ir.Value) -> ir.Value:
+        if (found := copies.get(value)) is None:
+            found = copies[value] = ir.Value(
                 name=value.name,
                 shape=value.shape,
                 type=value.type,
@@ -57,16 +57,16 @@ def _graph(graph: ir.Graph, twins: dict[ir.Value | None, ir.Value | None]) -> ir
         return found
 
     inputs, initializers = (
-        list(map(twin, graph.inputs)),
-        list(map(twin, graph.initializers.values())),
+        list(map(copy, graph.inputs)),
+        list(map(copy, graph.initializers.values())),
     )
     nodes = [
         ir.Node(
             node.domain,
             node.op_type,
-            [twins[value] for value in node.inputs],
-            _attributes(node, twins),
-            outputs=list(map(twin, node.outputs)),
+            [copies[value] for value in node.inputs],
+            _attributes(node, copies),
+            outputs=list(map(copy, node.outputs)),
             name=node.name,
             doc_string=node.doc_string,
             metadata_props=dict(node.metadata_props) or None,
@@ -75,7 +75,7 @@ def _graph(graph: ir.Graph, twins: dict[ir.Value | None, ir.Value | None]) -> ir
     ]
     result = ir.Graph(
         inputs,
-        list(map(twin, graph.outputs)),
+        list(map(copy, graph.outputs)),
         nodes=nodes,
         initializers=initializers,
         doc_string=graph.doc_string,
@@ -87,12 +87,12 @@ def _graph(graph: ir.Graph, twins: dict[ir.Value | None, ir.Value | None]) -> ir
     return result
 
 
-def _attributes(node: ir.Node, twins: dict[ir.Value | None, ir.Value | None]) -> list[ir.Attr]:
+def _attributes(node: ir.Node, copies: dict[ir.Value | None, ir.Value | None]) -> list[ir.Attr]:
     given = list(node.attributes.data.values())
     if not subgraphs(node):
         return given
     return [
-        ir.AttrGraph(each.name, _graph(each.value, twins))
+        ir.AttrGraph(each.name, _graph(each.value, copies))
         if each.type is ir.AttributeType.GRAPH
         else each
         for each in given

@@ -15,6 +15,8 @@ FLOAT = ir.DataType.FLOAT
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOATS = (FLOAT, *NARROW)
 
+PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp32": FLOAT}
+
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """Attributes that name an output's element type."""
 
@@ -43,11 +45,11 @@ def is_opaque(model: ir.Model, node: ir.Node) -> bool:
     return node.op_type == "BitCast" or schema_of(model, node) is None
 
 
-def widen(model: ir.Model) -> None:
+def widen(model: ir.Model) -> bool:
     """Make every 16-bit float a float32, ports included. Opaque nodes stay between casts."""
     narrow = {value: value.dtype for value in all_values(model.graph) if value.dtype in NARROW}
     if not narrow:
-        return
+        return False
     for value in narrow:
         set_element_type(value, FLOAT)
     for node in all_nodes(model.graph):
@@ -55,6 +57,7 @@ def widen(model: ir.Model) -> None:
             _put_between_casts(model, node, narrow)
         elif node.attributes:
             _widen_attributes(node)
+    return True
 
 
 def _widen_attributes(node: ir.Node) -> None:

@@ -7,12 +7,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import EncodeError
+from onnx import ModelProto
+from onnx.external_data_helper import uses_external_data
 
 from onnxfit.errors import InputError, UsageError
 from onnxfit.files.formats import detect_format
-from onnxfit.importers.onnx_file import import_onnx
+from onnxfit.importers.onnx import import_onnx
 from onnxfit.importers.source import Source, Workspace
 
 _TENSORFLOW_PACKAGES = {"keras", "tf_keras", "tensorflow"}
@@ -22,7 +23,7 @@ def read_source(source: object, workspace: Workspace) -> Source:
     """Import a path, a ``ModelProto``, a Keras model or a ``tf.function``."""
     # A job may read several sources, whose weights stay in the files that importing them makes.
     workspace = replace(workspace, scratch=Path(tempfile.mkdtemp(dir=workspace.scratch)))
-    if isinstance(source, onnx.ModelProto):
+    if isinstance(source, ModelProto):
         return import_onnx(_saved(source, workspace.scratch), workspace)
     if isinstance(source, str | os.PathLike):
         source = Path(source)
@@ -38,13 +39,13 @@ def read_source(source: object, workspace: Workspace) -> Source:
             "the source is a path, a ModelProto, a Keras model or a tf.function,"
             f" not {type(source).__name__}"
         )
-    from onnxfit.importers.tensorflow import import_tensorflow
+    from onnxfit.importers.tensorflow.importer import import_tensorflow
 
     return import_tensorflow(source, workspace)
 
 
-def _saved(proto: onnx.ModelProto, folder: Path) -> Path:
-    if any(map(onnx.external_data_helper.uses_external_data, proto.graph.initializer)):
+def _saved(proto: ModelProto, folder: Path) -> Path:
+    if any(map(uses_external_data, proto.graph.initializer)):
         raise InputError("the ModelProto lacks its external data; pass the model's path instead")
     try:
         content = proto.SerializeToString()

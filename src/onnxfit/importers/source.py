@@ -9,14 +9,22 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxfit.importers.onnx_reference import float32_copy
-from onnxfit.legalize.repair import Mend
+from onnxfit.graph.clone import clone
 from onnxfit.options import Options
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.verify.reference import Reference
-from onnxfit.verify.samples.port_change import PortChange
 
 IMPORT_OPSET = 18
+
+
+@dataclass(frozen=True)
+class Repair:
+    """One fault, and what was done about it."""
+
+    node: str
+    """A node's or a value's name, or empty for the whole model."""
+    cause: str
+    done: str
 
 
 @dataclass(frozen=True)
@@ -52,19 +60,17 @@ class Source:
     """What the user should know about the import, a sentence each."""
     paths: Collection[Path] = ()
     """The files that hold the source, where they are more than the one that was named."""
-    mends: Sequence[Mend] = ()
+    repairs: Sequence[Repair] = ()
     """What was broken in the file, and is not in ``model``."""
-    changes: Mapping[str, PortChange] = field(default_factory=dict)
-    """How ``--io`` and ``--layout`` have since changed the ports of ``model``."""
     refusal: str | None = None
     """Why ONNX Runtime does not load the file as it is."""
     unrunnable: Collection[str] = ()
     """The nodes that nothing here runs, which the reference leaves out."""
-    original: ir.Model | None = None
-    """A float32 copy of ``model`` that no pass edits. None under ``--no-verify``."""
+    as_read: ir.Model | None = None
+    """A copy of ``model`` that no pass edits. None under ``--no-verify``."""
     least_tolerance: float = 0.0
     """How far the source's own 16-bit rounding puts it from ``model``, which has none."""
 
     def hold_to(self, reference: Reference) -> None:
         """Take the reference, and keep the graph as it is now for results to be compared with."""
-        self.reference, self.original = reference, float32_copy(self.model)
+        self.reference, self.as_read = reference, clone(self.model)

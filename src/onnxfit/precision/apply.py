@@ -15,8 +15,8 @@ from onnxfit.graph.floats import FLOAT, FLOATS, TYPE_ATTRIBUTES, set_element_typ
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.scopes import all_nodes, all_values, owner, subgraphs
 from onnxfit.graph.tensors import Array, derived, recast
+from onnxfit.precision.analysis.ranges import bounds_of
 from onnxfit.precision.plan import Plan
-from onnxfit.precision.ranges import bounds_of
 from onnxfit.precision.rescale import apply_rescale
 from onnxfit.precision.slots import WIDE, takes_any_float
 

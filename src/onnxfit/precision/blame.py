@@ -16,9 +16,9 @@ from onnxfit.graph.kinds import MEASURERS, MOVERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.graph.tensors import Array
+from onnxfit.precision.analysis.ranges import bounds_of
+from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.plan import Plan
-from onnxfit.precision.ranges import bounds_of
-from onnxfit.precision.survey import Survey
 from onnxfit.verify.compare import relative_error
 
 _ADDERS = frozenset({"Add", "Sub", "Sum", "Concat", "Where", "Max", "Min"})

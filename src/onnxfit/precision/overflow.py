@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxfit.graph.floats import FLOAT, NARROW, tensor_type
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes
-from onnxfit.precision.observe import Observations
-from onnxfit.precision.ranges import bounds_of
+from onnxfit.precision.analysis.observe import Observations
+from onnxfit.precision.analysis.ranges import bounds_of
 from onnxfit.targets import Profile
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")

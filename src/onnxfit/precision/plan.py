@@ -11,13 +11,13 @@ from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.names import name_of
 from onnxfit.options import matching
-from onnxfit.precision.fusions import Fusions, find_fusions
-from onnxfit.precision.meaning import Reasons, wide_by_meaning
+from onnxfit.precision.analysis.fusions import Fusions, find_fusions
+from onnxfit.precision.analysis.ranges import bounds_of
+from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.placement import Placement
-from onnxfit.precision.ranges import bounds_of
 from onnxfit.precision.rescale import Rescale, choose_rescale, sum_peak
+from onnxfit.precision.rules import Reasons, wide_by_meaning
 from onnxfit.precision.slots import Slots, narrow_slots, takes_any_float
-from onnxfit.precision.survey import Survey
 from onnxfit.targets import Profile
 from onnxfit.targets.profile import CUDA
 

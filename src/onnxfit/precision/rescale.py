@@ -19,8 +19,8 @@ from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.kinds import PRODUCTS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.tensors import recast
-from onnxfit.precision.ranges import HEADROOM, Bounds, Range
-from onnxfit.precision.survey import Survey
+from onnxfit.precision.analysis.ranges import HEADROOM, Bounds, Range
+from onnxfit.precision.analysis.survey import Survey
 
 _BOLDEST_GUESS = 2.0**-6
 """Ranges that were only guessed may be far too large, and scaling by them would underflow."""

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from onnxfit.graph.floats import FLOATS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes
-from onnxfit.precision.observe import Observations
+from onnxfit.precision.analysis.observe import Observations
 from onnxfit.precision.plan import Plan
 from onnxfit.report.result import Inputs, NodeRecord, OutputRecord
+from onnxfit.samples.state import cache_pairs
 from onnxfit.verify.compare import Check
+from onnxfit.verify.examine import Examination
 from onnxfit.verify.findings import Verdict
-from onnxfit.verify.samples import Sample
-from onnxfit.verify.samples.state import cache_pairs
 
 
 def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
@@ -44,9 +45,17 @@ def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
     ]
 
 
-def input_record(samples: Sequence[Sample], seen: Observations) -> Inputs:
+def examination_fields(found: Examination, seen: Observations) -> dict[str, Any]:
+    """Return the fields of a ``Result`` that say how a file was run, and how it did."""
+    samples = found.verdicts[0].harness.samples
     origin = "generated" if all(sample.generated for sample in samples) else "user"
-    return Inputs(origin, [sample.label for sample in samples], seen.probes, seen.idle_branches)
+    labels = [sample.label for sample in samples]
+    return {
+        "evidence": found.evidence,
+        "device_share": found.device_share,
+        "outputs": output_records(found.verdicts),
+        "inputs": Inputs(origin, labels, seen.probes, seen.idle_branches),
+    }
 
 
 def node_records(

@@ -45,7 +45,7 @@ def _gains(result: Result) -> Iterator[tuple[str, str]]:
         yield "size", f"{words.size(before)} -> {words.size(after)} ({after / before:.0%})"
     if result.narrow_share is not None:
         about = "about " if result.evidence == "none" else ""
-        yield "16-bit", f"{about}{math.floor(result.narrow_share * 100)}% of the multiplying"
+        yield "16-bit", f"{about}{math.floor(result.narrow_share * 100)}% of MACs"
 
 
 def _wide(result: Result) -> Iterator[tuple[str, str]]:

@@ -34,14 +34,14 @@ _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : (FAIL : )?|\S+\.(?:cc|h):\d+ 
 
 
 class Child:
-    """One script of ``runners/``, started at once and stopped on leaving the ``with`` block.
+    """A script of ``runners/``, or one by its path. It lives until the ``with`` block ends.
 
     ``title`` names the runtime in messages. After a crash or a limit, the next call starts afresh.
     """
 
     def __init__(
         self,
-        runner: str,
+        runner: str | Path,
         title: str,
         limits: Limits,
         *,
@@ -49,7 +49,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.title, self._limits = title, limits
-        self._command = [os.fspath(python or sys.executable), str(_LAUNCH), runner]
+        self._command = [os.fspath(python or sys.executable), str(_LAUNCH), str(runner)]
         self._environment = {**child_environment(), **_ENVIRONMENT, **(environment or {})}
         # A wrapper script, or a virtual environment's python.exe, only launches the real Python.
         self._may_be_wrapped = python is not None or os.name == "nt"

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from onnxfit.graph.names import name_of
 from onnxfit.runtimes.runners import wire
 from onnxfit.runtimes.session import Feed, Session
+from onnxfit.samples import Sample
 from onnxfit.verify.reference import Expected, Reference
-from onnxfit.verify.samples import Sample
 
 
 class Answers:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from onnxfit.graph.names import name_of
+from onnxfit.samples import Sample
 from onnxfit.verify.compare import is_float, measure
 from onnxfit.verify.harness import Harness
 from onnxfit.verify.runnable import seed_randomness
-from onnxfit.verify.samples import Sample
 
 
 class _Variety:

@@ -93,6 +93,12 @@ class Examiner:
         self._weigh_gaps(found)
         return found
 
+    def planning_from(self, baseline: ir.Model) -> Examiner:
+        """Return an examiner with the same answers, for results of another float32 model."""
+        standard = self.standard
+        harness, tight = (replace(h, baseline=baseline) for h in (standard.harness, standard.tight))
+        return replace(self, standard=replace(standard, harness=harness, tight=tight))
+
     def judge_again(self, verdict: Verdict, model: ir.Model) -> Verdict:
         """Judge a model that is only in memory, in the way of an earlier verdict."""
         subject = verdict.subject.running(model)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxfit.samples import Sample
 from onnxfit.verify.compare import Check, Measure, changed_ids, measure
 from onnxfit.verify.harness import Harness, Subject
-from onnxfit.verify.samples import Sample
 
 
 @dataclass

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from onnxfit.graph.clone import clone
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.runtimes.session import Feed, Session
+from onnxfit.samples import Sample
 from onnxfit.verify.answers import Answers, play
 from onnxfit.verify.decisions.find import Decisions, find_decisions
 from onnxfit.verify.runnable import compute_recasts, cut_before, seed_randomness
-from onnxfit.verify.samples import Sample
 from onnxfit.verify.simulate import simulate
 from onnxfit.verify.unround import unround
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from onnxfit.runtimes.session import Feed
+from onnxfit.samples import Sample
 from onnxfit.verify.compare import Check, Measure, worst_excess
 from onnxfit.verify.coverage import is_informative
 from onnxfit.verify.decisions.exercise import exercise
@@ -14,7 +15,6 @@ from onnxfit.verify.decisions.inspect import Inspector
 from onnxfit.verify.findings import Finding, Verdict, output_checks, output_measure
 from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.noise import RoundingNoise
-from onnxfit.verify.samples import Sample
 from onnxfit.verify.trace import errors_before_obstacles
 
 

@@ -45,7 +45,7 @@ class RoundingNoise:
         self._distances: dict[str, float] = {}
         self._trials = 0
         self.is_patient = True
-        """Cleared once a model has failed the tight check, which no more trials could mend."""
+        """Cleared once a model has failed the tight check, which no more trials could fix."""
 
     def check(self, name: str, got: Any, wanted: Any, measured: Measure) -> Check:
         harness = self._harness

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from onnxfit.runtimes.session import Feed
+from onnxfit.samples.io_change import IoChange
 
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """The relative error that is allowed by default, by the coarsest type that is computed in."""
@@ -43,3 +44,33 @@ class Reference(Protocol):
 
     def versions(self) -> Mapping[str, str]:
         """Return the packages that ran the source, by name."""
+
+
+@dataclass(frozen=True)
+class ChangedReference:
+    """The source, seen through the result's inputs and outputs."""
+
+    inner: Reference
+    changes: Mapping[str, IoChange]
+
+    def run(self, steps: Sequence[Feed]) -> Expected:
+        same = IoChange()
+
+        def seen(outputs: Sequence[Feed]) -> list[Feed]:
+            return [
+                {k: self.changes.get(k, same).from_source(v) for k, v in f.items()} for f in outputs
+            ]
+
+        expected = self.inner.run(self._fed(steps))
+        alternatives = [seen(other) for other in expected.alternatives]
+        return replace(expected, steps=seen(expected.steps), alternatives=alternatives)
+
+    def check_layers(self, steps: Sequence[Feed]) -> bool:
+        return self.inner.check_layers(self._fed(steps))
+
+    def _fed(self, steps: Sequence[Feed]) -> list[Feed]:
+        same = IoChange()
+        return [{k: self.changes.get(k, same).to_source(v) for k, v in f.items()} for f in steps]
+
+    def versions(self) -> Mapping[str, str]:
+        return self.inner.versions()

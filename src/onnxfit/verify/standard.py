@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from onnxfit.graph.clone import clone
+from onnxfit.samples import Reserves, Sample
 from onnxfit.verify.coverage import borrow_answers, idle_outputs
 from onnxfit.verify.harness import Harness
 from onnxfit.verify.noise import RoundingNoise, without_rounding
-from onnxfit.verify.samples import Reserves, Sample
 from onnxfit.verify.unround import Rounding, may_round, unround
 
 

@@ -15,10 +15,10 @@ from onnxfit.graph.kinds import REARRANGERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, read_values
 from onnxfit.graph.tensors import Array
+from onnxfit.samples import Sample
 from onnxfit.verify.compare import relative_error
 from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.instrument import Channel, add_taps
-from onnxfit.verify.samples import Sample
 
 _WIDTH = 16384
 _MOST_ELEMENTS = 1 << 22

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxfit.importers.source import Workspace
-from onnxfit.importers.tensorflow import import_with
+from onnxfit.importers.tensorflow.importer import import_with
 from onnxfit.importers.tensorflow.runner import TensorFlow
 from onnxfit.importers.tensorflow.sources import describe
 from onnxfit.options import Options

@@ -228,7 +228,7 @@ def test_an_attribute_may_not_name_a_file(tf, imported, tmp_path, operator):
 
 
 def test_an_attribute_that_a_caller_fills_in_may_name_a_file(tf):
-    from onnxfit.runtimes.runners.tensorflow_runner.safety import is_unsafe
+    from onnxfit.importers.tensorflow.worker.safety import is_unsafe
 
     node = tf.compat.v1.NodeDef(name="p", op="PrintV2")
     node.attr["output_stream"].s = b"log(info)"

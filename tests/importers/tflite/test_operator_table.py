@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from onnxfit.importers.tflite import ops
-from onnxfit.importers.tflite.reader import enumeration
 from onnxfit.importers.tflite.registry import BUILTINS, COMPLEX, CUSTOM
+from onnxfit.importers.tflite.schema.reader import enumeration
 
 PAGE = Path(__file__).parents[3] / "docs" / "tflite-operators.md"
 START, END = "<!-- generated: start -->\n", "<!-- generated: end -->\n"

@@ -10,8 +10,9 @@ import pytest
 import onnxfit
 from onnxfit.errors import VerificationError
 from onnxfit.importers.source import Workspace
-from onnxfit.importers.tflite import import_tflite, layers, registry, windows
+from onnxfit.importers.tflite import import_tflite, registry, windows
 from onnxfit.importers.tflite.context import Context
+from onnxfit.importers.tflite.reference import layers
 from onnxfit.options import Limits, Options
 from onnxfit.runtimes.ort import OnnxRuntime
 from tests.importers.tflite.flatbuffer import Net, integers, run_steps, schema
@@ -197,7 +198,7 @@ def test_a_product_that_litert_gets_wrong_is_imported_by_its_meaning(reference):
     operands = [x, net.const(weights, (scales, 0, 1))]
     y = net.tensor(np.int8, (2, 6), (0.1, 0))
     net.returns(net.op("BATCH_MATMUL", operands, schema.BatchMatMulOptionsT(), y))
-    assert not net.litert()[0][0].any(), "LiteRT is mended, so compare with it again"
+    assert not net.litert()[0][0].any(), "LiteRT is repaired, so compare with it again"
     ((actual,),) = run_steps(net.translate().model, [net.feed])
     np.testing.assert_allclose(actual, net.feed[0] * 0.01 @ (weights * scales) / 0.1, atol=0.501)
     source = reference(net)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from onnxfit.errors import MissingRuntimeError
@@ -33,7 +34,9 @@ class TensorFlow(Child):
             "TF_USE_LEGACY_KERAS": "0",
         }
         limits = workspace.options.limits
-        super().__init__("tensorflow_runner", "TensorFlow", limits, environment=environment)
+        super().__init__(
+            Path(__file__).with_name("worker"), "TensorFlow", limits, environment=environment
+        )
 
     def ask(self, method: str, stage: str, **arguments: Any) -> Any:
         """Call a method of the runner's ``Service``."""

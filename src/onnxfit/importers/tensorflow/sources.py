@@ -18,8 +18,8 @@ from onnxfit.files.formats import detect_format
 from onnxfit.files.protobuf import MalformedError, fields
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tensorflow.runner import require_package
+from onnxfit.importers.tensorflow.worker.keras_config import inspect_config
 from onnxfit.options import listing
-from onnxfit.runtimes.runners.tensorflow_runner.keras_config import inspect_config
 
 _REBUILD = (
     "Build the model in Python and load the weights into it; then pass it to onnxfit.convert, or"
@@ -73,7 +73,7 @@ def _live(model: object) -> Origin:
             f"cannot convert a {name}; pass a path, an onnx.ModelProto, a tf.function, or a Keras"
             " model on the TensorFlow backend"
         )
-    from onnxfit.runtimes.runners.tensorflow_runner.tracing import trace
+    from onnxfit.importers.tensorflow.worker.tracing import trace
 
     try:
         return Origin(f"the {name}", "tensorflow", {"kind": "trace", **trace(model)})

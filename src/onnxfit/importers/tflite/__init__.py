@@ -7,11 +7,11 @@ from pathlib import Path
 
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.importers.tflite.metadata import read_metadata
-from onnxfit.importers.tflite.model import Model
 from onnxfit.importers.tflite.part import Part, choose_part
-from onnxfit.importers.tflite.reader import read_model
 from onnxfit.importers.tflite.reference import LiteRtReference
 from onnxfit.importers.tflite.registry import Operation
+from onnxfit.importers.tflite.schema.model import Model
+from onnxfit.importers.tflite.schema.reader import read_model
 from onnxfit.importers.tflite.translation import Translation, translate_part
 from onnxfit.options import Options
 from onnxfit.runtimes.litert import LiteRt

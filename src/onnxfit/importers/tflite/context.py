@@ -14,7 +14,7 @@ from onnxfit.graph.constants import attribute, constant, constant_tensor
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.shapes import dims, rank, static_shape
 from onnxfit.graph.tensors import INLINE_BYTES, Array, derived
-from onnxfit.importers.tflite.model import Operator, Quantization, Tensor
+from onnxfit.importers.tflite.schema.model import Operator, Quantization, Tensor
 
 if TYPE_CHECKING:
     from onnxfit.importers.tflite.translator import Translator

@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnxfit.importers.tflite.model import Model, Tensor
 from onnxfit.importers.tflite.part import Part
-from onnxfit.importers.tflite.tables import Damage, Table
+from onnxfit.importers.tflite.schema.model import Model, Tensor
+from onnxfit.importers.tflite.schema.tables import Damage, Table
 
 MOST_FILE_BYTES = 16 << 20
 """Of all the appended files together, unpacked."""

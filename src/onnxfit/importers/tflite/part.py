@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxfit.errors import InputError, UsageError
-from onnxfit.importers.tflite.model import Model, Operator, Signature, Subgraph, Tensor
+from onnxfit.importers.tflite.schema.model import Model, Operator, Signature, Subgraph, Tensor
 from onnxfit.options import Options, listing, matching
 
 _DEFAULT_SIGNATURE = "serving_default"

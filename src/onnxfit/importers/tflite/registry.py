@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnxfit.importers.tflite.model import Operator
+from onnxfit.importers.tflite.schema.model import Operator
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)

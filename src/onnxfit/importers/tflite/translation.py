@@ -16,9 +16,9 @@ from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array
 from onnxfit.importers.source import IMPORT_OPSET
 from onnxfit.importers.tflite.context import Context, Value
-from onnxfit.importers.tflite.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.part import Part, called_operators
 from onnxfit.importers.tflite.registry import Operation
+from onnxfit.importers.tflite.schema.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.translator import Scope, Translator, find_operation, is_complex
 from onnxfit.runtimes.session import Feed, Session
 

@@ -12,11 +12,11 @@ import onnx_ir as ir
 from onnxfit.errors import InputError, UnsupportedError
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import MappedTensor
-from onnxfit.importers.tflite import flex as flex  # This and the next fill the registry.
+from onnxfit.importers.tensorflow import ops as flex  # noqa: F401  # This and the next fill the registry.
 from onnxfit.importers.tflite import ops as ops
 from onnxfit.importers.tflite.context import ACTIVATION_RANGES, FLOAT, Context, Value, settings_of
-from onnxfit.importers.tflite.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.registry import BUILTINS, COMPLEX, CUSTOM, Operation
+from onnxfit.importers.tflite.schema.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.state import State
 
 MOST_NESTING = 32

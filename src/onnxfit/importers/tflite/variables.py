@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxfit.errors import InputError
 from onnxfit.importers.tflite.context import FLOAT, Context, Value
-from onnxfit.importers.tflite.model import Model, Operator, Tensor
+from onnxfit.importers.tflite.schema.model import Model, Operator, Tensor
 
 _DEEPEST = 100  # Spares Python's stack. The translator refuses nesting long before this.
 

@@ -22,6 +22,8 @@ if __name__ == "__main__":
     # This folder goes last, so that no file here hides an installed package.
     runners = os.path.dirname(os.path.realpath(__file__))  # noqa: PTH120
     sys.path[:] = [*(entry for entry in sys.path if entry != runners), runners]
+    folder, module = os.path.split(sys.argv[1])
+    sys.path += filter(None, [folder])
     import runpy
 
-    runpy.run_module(sys.argv[1], run_name="__main__")
+    runpy.run_module(module, run_name="__main__")

@@ -21,6 +21,7 @@ from onnxfit.errors import RunnerError
 from onnxfit.graph.clone import clone_node
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.runtimes.session import Feed
+from onnxfit.samples import Sample
 from onnxfit.verify.compare import Check, measure
 from onnxfit.verify.decisions.find import Decision, Kind
 from onnxfit.verify.decisions.pairs import Axes, Pair, matching_axes, operand_names, pair_decisions
@@ -28,7 +29,6 @@ from onnxfit.verify.decisions.ties import Ties
 from onnxfit.verify.findings import Finding, output_checks
 from onnxfit.verify.harness import Harness, Player, Subject
 from onnxfit.verify.instrument import expose
-from onnxfit.verify.samples import Sample
 
 _HANDED = ", handed over"
 

@@ -12,10 +12,10 @@ from onnxfit.graph.edit import remove_node
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims
 from onnxfit.importers.tflite.context import BOOL, FLOAT, INT64, Context, Value
-from onnxfit.importers.tflite.counted_loop import CountedLoop, with_unset_items
-from onnxfit.importers.tflite.loop_cells import as_one_node
-from onnxfit.importers.tflite.model import Tensor
+from onnxfit.importers.tflite.recurrent.counted_loop import CountedLoop, with_unset_items
+from onnxfit.importers.tflite.recurrent.loop_cells import as_one_node
 from onnxfit.importers.tflite.registry import builtin, complex_builtin
+from onnxfit.importers.tflite.schema.model import Tensor
 from onnxfit.importers.tflite.variables import Variables
 
 Sizes = list[int | None] | None

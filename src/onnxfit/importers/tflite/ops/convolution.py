@@ -15,8 +15,8 @@ from onnxfit.graph.constants import constant
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array, derived
 from onnxfit.importers.tflite.context import INT32, INT64, Context, Value
-from onnxfit.importers.tflite.model import Quantization
 from onnxfit.importers.tflite.registry import builtin
+from onnxfit.importers.tflite.schema.model import Quantization
 from onnxfit.importers.tflite.windows import padded, transposed_convolution
 
 

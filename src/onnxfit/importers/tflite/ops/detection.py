@@ -8,8 +8,8 @@ import numpy as np
 
 from onnxfit.graph.tensors import Array
 from onnxfit.importers.tflite.context import FLOAT, Context, Value
-from onnxfit.importers.tflite.model import Operator, Tensor
 from onnxfit.importers.tflite.registry import builtin, custom, flexbuffer_map
+from onnxfit.importers.tflite.schema.model import Operator, Tensor
 from onnxfit.importers.tflite.suppression import pad_rows, suppress, suppress_softly
 
 _POST_PROCESS = "TFLite_Detection_PostProcess"

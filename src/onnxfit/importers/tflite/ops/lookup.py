@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnxfit.graph.tensors import MappedTensor
 from onnxfit.importers.tflite.context import BOOL, FLOAT, INT32, Context, Value
-from onnxfit.importers.tflite.model import Tensor
 from onnxfit.importers.tflite.ops.scatter import flat_index, reduce_rows
 from onnxfit.importers.tflite.registry import builtin
+from onnxfit.importers.tflite.schema.model import Tensor
 
 
 @builtin("EMBEDDING_LOOKUP", stored=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxfit.importers.tflite.context import Context, Value
-from onnxfit.importers.tflite.lstm_cell import (
+from onnxfit.importers.tflite.recurrent.lstm_cell import (
     CELL,
     FORGET,
     INPUT,
@@ -17,7 +17,7 @@ from onnxfit.importers.tflite.lstm_cell import (
     run_spelled_out,
     signed_stack,
 )
-from onnxfit.importers.tflite.recurrence import (
+from onnxfit.importers.tflite.recurrent.sequences import (
     ONNX_ACTIVATIONS,
     Operands,
     by_direction,

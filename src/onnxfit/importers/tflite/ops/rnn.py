@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfit.importers.tflite.context import Context, Value
-from onnxfit.importers.tflite.recurrence import (
+from onnxfit.importers.tflite.recurrent.sequences import (
     ONNX_ACTIVATIONS,
     Operand,
     Operands,

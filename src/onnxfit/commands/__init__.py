@@ -1,0 +1,1 @@
+"""One module for each verb. Each reads as its list of steps."""

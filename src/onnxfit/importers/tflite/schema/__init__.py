@@ -1,0 +1,1 @@
+"""The TFLite file, as plain records."""

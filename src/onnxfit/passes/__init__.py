@@ -1,0 +1,1 @@
+"""Edits of the float32 graph, as named lists."""

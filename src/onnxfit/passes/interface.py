@@ -1,0 +1,266 @@
+"""A model's inputs and outputs, as ``--shape``, ``--io`` and ``--layout`` ask for them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.errors import UsageError
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.edit import following, interpose
+from onnxfit.graph.floats import FLOAT, FLOATS, NARROW, narrow_compute_type, tensor_type
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import all_values, fed_inputs
+from onnxfit.graph.shapes import dims, infer_shapes
+from onnxfit.graph.tensors import Array
+from onnxfit.options import IoType, Layout, Options, Shapes, matching
+from onnxfit.samples.inputs import fits
+from onnxfit.samples.io_change import TO_NCHW, TO_NHWC, IoChange
+from onnxfit.samples.state import cache_pairs, resolve_state
+
+_MOST_IMAGE_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How a result's inputs and outputs differ from the source's."""
+
+    changes: Mapping[str, IoChange]
+    """Of layout and quantisation, which the graph has taken."""
+    types: Mapping[str, ir.DataType]
+    """The type that each float is to have once the model is planned."""
+    notes: Sequence[str]
+
+
+def set_interface(
+    model: ir.Model,
+    options: Options,
+    dtype: ir.DataType | None,
+    quantization: Mapping[str, tuple[float, int]],
+    state: Mapping[str, str],
+) -> Interface:
+    """Apply ``--shape``, ``--io`` and ``--layout``. ``dtype`` is what the model is planned for."""
+    notes = []
+    if (dtype in NARROW or model.ir_version < 4) and weights_out_of_inputs(model):
+        notes.append("The weights were also listed as inputs, and are now constants.")
+    changes = change_io(model, options, quantization, state)
+    fix_shapes(model, options.shape, [name for name, each in changes.items() if each.transposed])
+    narrow = dtype if dtype in NARROW else narrow_compute_type(model)
+    return Interface(changes, io_types(model, options, narrow, state), notes)
+
+
+def fix_shapes(model: ir.Model, shapes: Shapes, transposed: Collection[str] = ()) -> None:
+    """Fix the sizes of inputs or named dimensions. ``transposed`` inputs also take NHWC sizes."""
+    if not shapes:
+        return
+    inputs = {name_of(port): port for port in fed_inputs(model.graph)}
+    named = {
+        str(size): None for port in inputs.values() for size in port.shape or () if _is_named(size)
+    }
+    sizes: dict[str, int] = {}
+    for glob, wanted in shapes.items():
+        for name in matching("--shape", glob, {**inputs, **named}):
+            numbers = [wanted] if isinstance(wanted, int) else list(wanted)
+            if not all(isinstance(n, int | np.integer) and 0 <= n < 2**62 for n in numbers):
+                raise UsageError(f"--shape {name} takes whole numbers from 0, not {wanted}")
+            if name in named and len(numbers) == 1:
+                sizes[name] = int(numbers[0])
+            elif name in inputs:
+                if name in transposed and len(numbers) == 4 and not _allows(inputs[name], numbers):
+                    numbers = [numbers[axis] for axis in TO_NCHW]
+                _fix_input(inputs[name], [int(number) for number in numbers], sizes)
+            else:
+                raise UsageError(f"--shape {name} is a dimension, and takes one number")
+    for value in all_values(model.graph):
+        if value.shape is not None and any(_is_named(size) for size in value.shape):
+            value.shape = ir.Shape([sizes.get(str(size), size) for size in value.shape])
+    infer_shapes(model)
+
+
+def take_fixed_sizes(source: ir.Model, result: ir.Model) -> None:
+    """Fix those sizes of a source's inputs that are fixed in a result."""
+    fixed = {name_of(port): dims(port) for port in fed_inputs(result.graph)}
+    for port in fed_inputs(source.graph):
+        sizes, shape = fixed.get(name_of(port)), port.shape
+        if sizes and shape is not None and len(shape) == len(sizes):
+            pairs = zip(shape, sizes, strict=True)
+            port.shape = ir.Shape([a if isinstance(a, int) or b is None else b for a, b in pairs])
+    infer_shapes(source)
+
+
+def _allows(port: ir.Value, numbers: Sequence[int]) -> bool:
+    return (declared := dims(port)) is None or fits(declared, numbers)
+
+
+def _is_named(size: int | ir.SymbolicDim) -> bool:
+    return (
+        isinstance(size, ir.SymbolicDim)
+        and str(size.value or "?").isprintable()
+        and size.value not in (None, "", "?")
+    )
+
+
+def _fix_input(port: ir.Value, numbers: list[int], sizes: dict[str, int]) -> None:
+    if not _allows(port, numbers):
+        raise UsageError(f"--shape gives {port.name} the shape {numbers}, and it is {port.shape}")
+    for size, number in zip(port.shape or (), numbers, strict=False):
+        if _is_named(size):
+            sizes.setdefault(str(size), number)
+    port.shape = ir.Shape(numbers)
+
+
+def weights_out_of_inputs(model: ir.Model) -> bool:
+    """Some exporters list every weight as an input. Make those constants, and say if there were."""
+    graph = model.graph
+    weights = list(graph.initializers.values())
+    listed = [value for value in graph.inputs if value.const_value is not None]
+    matrices = [value for value in weights if len(value.shape or ()) > 1]
+    is_habit = model.ir_version < 4 or (matrices and all(v.is_graph_input() for v in matrices))
+    if not listed or not is_habit:
+        return False
+    ports = fed_inputs(graph)
+    graph.inputs.clear()
+    graph.inputs.extend(ports)
+    return True
+
+
+def io_choices(model: ir.Model, options: Options, state: Mapping[str, str]) -> dict[str, IoType]:
+    """Resolve ``--io`` to ports. A glob that names one side of paired state names both.
+
+    ``state`` is the importer's. An output that is fed back has to have its input's type.
+    """
+    pairs = {**cache_pairs(model), **state, **resolve_state(model, options.state)}
+    partners = {**pairs, **{fed: output for output, fed in pairs.items()}}
+    names = [name_of(port) for port in (*model.graph.inputs, *model.graph.outputs)]
+    return {
+        side: choice
+        for glob, choice in options.io.items()
+        for name in matching("--io", glob, names)
+        for side in (name, partners.get(name, name))
+    }
+
+
+def change_io(
+    model: ir.Model,
+    options: Options,
+    quantization: Mapping[str, tuple[float, int]],
+    state: Mapping[str, str],
+) -> dict[str, IoChange]:
+    """Give quantised ports floats and image ports NCHW, where the options ask for it."""
+    graph, changes = model.graph, {}
+    wanted = io_choices(model, options, state)
+    for port in [*fed_inputs(graph), *graph.outputs]:
+        name, dtype = name_of(port), tensor_type(port)
+        is_state = name in state or name in state.values()
+        if dtype is None or is_state or (port.is_graph_input() and port.is_graph_output()):
+            continue
+        as_float = name in quantization and wanted.get(name, "source") != "source"
+        change = IoChange(
+            options.layout == "nchw" and _is_nhwc_image(port),
+            (*quantization[name], dtype) if as_float else None,
+        )
+        if change != IoChange():
+            changes[name] = change
+    apply_io_changes(model, changes)
+    return changes
+
+
+def apply_io_changes(model: ir.Model, changes: Mapping[str, IoChange]) -> None:
+    for port in [*fed_inputs(model.graph), *model.graph.outputs]:
+        if change := changes.get(name_of(port)):
+            (_change_input if port.is_graph_input() else _change_output)(model, port, change)
+
+
+def io_options(result: ir.Model, source: ir.Model) -> Options:
+    """Return the ``--io`` and ``--layout`` that gave a result its ports, as far as they show."""
+    ours = {name_of(port): port for port in (*result.graph.inputs, *result.graph.outputs)}
+    io: dict[str, IoType] = {}
+    layout: Layout = "source"
+    for theirs in (*source.graph.inputs, *source.graph.outputs):
+        if (port := ours.get(name_of(theirs))) is None:
+            continue
+        if port.dtype in FLOATS and theirs.dtype not in FLOATS:
+            io[name_of(port)] = "float32"
+        sizes, before = dims(port) or [], dims(theirs) or []
+        if len(sizes) == len(before) == 4 and sizes[1] == before[3] != sizes[3]:
+            layout = "nchw"
+    return Options(io=io, layout=layout)
+
+
+def io_types(
+    model: ir.Model, options: Options, narrow: ir.DataType | None, state: Mapping[str, str]
+) -> dict[str, ir.DataType]:
+    """Return the float type that each float port is to have."""
+    graph = model.graph
+    wanted = io_choices(model, options, state)
+    types = {}
+    for port in (*graph.inputs, *graph.outputs):
+        choice = wanted.get(name := name_of(port), "source")
+        if choice == "narrow" and narrow is None:
+            raise UsageError("--io narrow needs a 16-bit model; add --precision fp16 or bf16")
+        if (dtype := tensor_type(port)) is None or dtype not in FLOATS:
+            continue
+        if choice == "float32" or (choice == "source" and options.precision == "fp32"):
+            dtype = FLOAT
+        types[name] = narrow if choice == "narrow" and narrow else dtype
+    return types
+
+
+def _is_nhwc_image(port: ir.Value) -> bool:
+    """Say whether a 4-D port has its channels last, by the layers that it is joined to."""
+    sizes = dims(port)
+    if sizes is None or len(sizes) != 4:
+        return False
+    is_input = port.is_graph_input()
+    front, seen = [port], set[ir.Node]()
+    while front:
+        value = front.pop(0)
+        for node in value.consumers() if is_input else filter(None, [value.producer()]):
+            if node.op_type == "Transpose":
+                return tuple(node.attributes.get_ints("perm", ())) == (
+                    TO_NCHW if is_input else TO_NHWC
+                )
+            if node.op_type in ("Conv", "ConvTranspose") or node.op_type.endswith("Pool"):
+                return False
+            if node not in seen and node.op_type != "Reshape":
+                seen.add(node)
+                front += [
+                    v
+                    for v in (node.outputs if is_input else node.inputs)
+                    if v and len(dims(v) or ()) == 4
+                ]
+    return (sizes[3] or 5) <= _MOST_IMAGE_CHANNELS < (sizes[1] or 5)
+
+
+def _change_input(model: ir.Model, port: ir.Value, change: IoChange) -> None:
+    b = following(model, port)
+    if change.transposed and port.shape is not None:
+        port.shape = ir.Shape([port.shape[axis] for axis in TO_NCHW])
+    if change.quantization:
+        port.type = ir.TensorType(FLOAT)
+
+    def extend(value: ir.Value) -> ir.Value:
+        if change.transposed:
+            value = b.Transpose(value, perm=TO_NHWC)
+        return b.QuantizeLinear(value, *_parameters(change)) if change.quantization else value
+
+    interpose(port, extend)
+
+
+def _change_output(model: ir.Model, port: ir.Value, change: IoChange) -> None:
+    b = Builder(model, prefix=name_of(port))
+    result = b.DequantizeLinear(port, *_parameters(change)) if change.quantization else port
+    if change.transposed:
+        result = b.Transpose(result, perm=TO_NCHW)
+    port.name, result.name = result.name, port.name
+    outputs = model.graph.outputs
+    outputs[list(outputs).index(port)] = result
+
+
+def _parameters(change: IoChange) -> tuple[Array, Array]:
+    assert change.quantization is not None
+    scale, zero_point, dtype = change.quantization
+    return np.array(scale, np.float32), np.array(zero_point, dtype.numpy())

@@ -1,0 +1,162 @@
+"""Running a node in other types, when that provably gives the same result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.names import fresh_name
+from onnxfit.graph.schemas import Schema, type_string
+from onnxfit.graph.shapes import dims, static_shape
+from onnxfit.graph.tensors import derived
+from onnxfit.passes.legalize.integer_ranges import (
+    SELECTING,
+    Ranges,
+    Span,
+    capacity,
+    is_whole,
+    union,
+)
+from onnxfit.targets.profile import open_slots
+
+Retyping = Mapping[str, DataType]
+"""New element types, by type parameter."""
+
+_INTEGERS = (DataType.INT32, DataType.INT64, DataType.INT16, DataType.UINT8, DataType.INT8)
+_FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
+_WIDER_FLOATS = {
+    DataType.FLOAT16: (DataType.FLOAT, DataType.DOUBLE),
+    DataType.BFLOAT16: (DataType.FLOAT, DataType.DOUBLE),
+    DataType.FLOAT: (DataType.DOUBLE,),
+}
+_COMPARING = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ArgMax", "ArgMin"}
+_BY_VALUE = SELECTING | _COMPARING | {"Clip", "NonZero", "Pad", "Relu", "Sign", "Trilu", "Shape"}
+# In a wider integer type these overflow later, and the cast back wraps to the same result.
+_WRAPPING = {"Abs", "Add", "CumSum", "MatMul", "Mul", "Neg", "ReduceSum", "Sub"}
+_INTEGERS_ONLY = {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Mod", "Range", "ReduceProd"}
+INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
+# The type of these operators' input is part of their meaning.
+_BY_TYPE = {"BitCast", "CastLike", "EyeLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike"}
+
+
+def typed_values(node: ir.Node, schema: Schema) -> dict[str, list[ir.Value]]:
+    """Group a node's typed inputs and outputs by type parameter, where each has one type."""
+    found: dict[str, list[ir.Value]] = {}
+    for slots, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
+        for index, value in enumerate(values if slots else ()):
+            slot = slots[min(index, len(slots) - 1)]
+            if value is not None and value.type is not None and slot.homogeneous:
+                found.setdefault(slot.parameter, []).append(value)
+    return found
+
+
+def types_of(node: ir.Node, schema: Schema | None) -> dict[str, str]:
+    """Return a node's types as ``Profile.accepts`` takes them."""
+    grouped = typed_values(node, schema) if schema else {}
+    return {name: type_string(values[0].type) for name, values in grouped.items() if values[0].type}
+
+
+def retypings(
+    node: ir.Node, schema: Schema, ranges: Ranges, rounds_float32: bool
+) -> Iterator[Retyping]:
+    """Yield the lossless changes of type, those that change the fewest parameters first."""
+    if node.domain or node.op_type in _BY_TYPE:
+        return
+    free, options = open_slots(schema), {}
+    for parameter, values in typed_values(node, schema).items():
+        is_input = values[0].producer() is not node
+        if parameter in free and is_input and isinstance(values[0].type, ir.TensorType):
+            options[parameter] = _holders(node, parameter, values, ranges, rounds_float32)
+    for count in range(1, len(options) + 1):
+        for parameters in itertools.combinations(options, count):
+            for dtypes in itertools.product(*(options[name] for name in parameters)):
+                yield dict(zip(parameters, dtypes, strict=True))
+
+
+def _holders(
+    node: ir.Node, parameter: str, values: list[ir.Value], ranges: Ranges, rounds_float32: bool
+) -> list[DataType]:
+    """Return the types in which the node can take and give these values unchanged."""
+    dtype, op_type = values[0].dtype, node.op_type
+    if dtype is None or not is_whole(dtype):
+        return list(_WIDER_FLOATS.get(dtype, ())) if dtype else []
+    results = [value for value in values if value.producer() is node]
+    span = union(map(ranges.of, values))
+    if op_type in INDEXING and parameter != "T":
+        # An index outside its table is an error, in any type.
+        sizes, floats = static_shape(node.inputs[0]), False
+        if sizes and max(sizes) < span.magnitude:
+            span = Span(-max(sizes), max(sizes))
+    elif op_type in ("ReduceMax", "ReduceMin") and 0 in (dims(values[0]) or ()):
+        return []  # The extreme of nothing is a limit of the type.
+    elif op_type in _BY_VALUE or (op_type == "Pow" and not results):
+        floats = True
+    elif op_type in _WRAPPING:
+        floats = all(capacity(dtype).holds(ranges.unwrapped(value)) for value in results)
+    elif op_type == "Cast":
+        result = (
+            node.outputs[0].dtype or dtype
+        )  # An integer that does not fit wraps; a float need not.
+        floats = not result.is_integer() or capacity(result).holds(span)
+    elif op_type in _INTEGERS_ONLY:
+        floats = False
+    else:
+        return []
+
+    def exact(holder: DataType) -> Span:
+        rounded = rounds_float32 and holder.is_floating_point()
+        return capacity(DataType.FLOAT16 if rounded else holder)
+
+    choices = _INTEGERS + _FLOATS if floats else _INTEGERS
+    return [holder for holder in choices if holder != dtype and exact(holder).holds(span)]
+
+
+def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> list[ir.Value]:
+    """Build a copy of a node in other types, between casts."""
+    inputs = []
+    for index, value in enumerate(node.inputs):
+        dtype = retyping.get(schema.input(index).parameter)
+        inputs.append(cast(b, value, dtype) if value is not None and dtype else value)
+    copy = copy_node(b, node, inputs)
+    for index, value in enumerate(copy.outputs):
+        if dtype := retyping.get(schema.output(index).parameter):
+            value.type = ir.TensorType(dtype)
+    # The precision planner must not narrow what stands for integers.
+    before = [
+        values[0].dtype for name, values in typed_values(node, schema).items() if name in retyping
+    ]
+    copy.meta["whole_numbers"] = any(d is not None and d.is_integer() for d in before)
+    return [
+        b.cast(new, old.dtype) if old.dtype and new.name else new
+        for old, new in zip(node.outputs, copy.outputs, strict=True)
+    ]
+
+
+def copy_node(b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+    """Append a node like another, under a new name, that reads other inputs."""
+    name = fresh_name(b.model, f"{b.prefix}/{node.op_type}")
+    outputs = [
+        ir.Value(
+            name=old.name and fresh_name(b.model, f"{name}:{i}"), type=old.type, shape=old.shape
+        )
+        for i, old in enumerate(node.outputs)
+    ]
+    attributes = node.attributes.values()
+    copy = ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name)
+    b.graph.append(copy)
+    return copy
+
+
+def cast(b: Builder, value: ir.Value, dtype: DataType) -> ir.Value:
+    """Cast a value. A constant needs no node, and so no kernel."""
+    tensor = constant_tensor(value)
+    if tensor is None or tensor.dtype == dtype:
+        return b.cast(value, dtype)
+    return b.const(
+        derived(lambda: tensor.numpy().astype(dtype.numpy()), dtype, tensor.shape.numpy())
+    )

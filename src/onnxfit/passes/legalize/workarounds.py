@@ -1,0 +1,147 @@
+"""What a target needs that is not a matter of operators and types. Its profile turns each on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import attribute, constant
+from onnxfit.graph.edit import following, interpose
+from onnxfit.graph.scopes import all_nodes
+from onnxfit.graph.shapes import dims, static_shape
+from onnxfit.passes.legalize.integer_ranges import Ranges, is_whole
+from onnxfit.passes.legalize.retyping import INDEXING
+from onnxfit.targets import Profile
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """How to find what trips a target, and how to cure it."""
+
+    find: Callable[[ir.Model, Profile], Sequence[Any]]
+    """Returns nodes or ports, and nothing unless the profile has this workaround."""
+    cure: Callable[[ir.Model, Any], None]
+    cause: str
+    fix: str
+
+    def apply(self, model: ir.Model, profile: Profile) -> bool:
+        """Cure all that is found, and say whether anything was."""
+        found = self.find(model, profile)
+        for each in found:
+            self.cure(model, each)
+        return bool(found)
+
+
+def _raw_bool_outputs(model: ir.Model, profile: Profile) -> list[ir.Value]:
+    def is_raw(node: ir.Node | None) -> bool:
+        if node is None or node.op_type == "Cast":
+            return False
+        compares = node.op_type in ("Equal", "Greater", "Less")
+        return not compares or any(is_whole(value.dtype) for value in node.inputs if value)
+
+    outputs = dict.fromkeys(model.graph.outputs) if profile.compares_bool_outputs else {}
+    return [v for v in outputs if v.dtype == ir.DataType.BOOL and is_raw(v.producer())]
+
+
+def _compare(model: ir.Model, output: ir.Value) -> None:
+    b = following(model, output)
+    interpose(output, lambda value: b.Greater(b.cast(value, ir.DataType.FLOAT), 0.5))
+
+
+def _maybe_negative_indices(model: ir.Model, profile: Profile) -> list[ir.Node]:
+    ranges = Ranges()
+    return [
+        node
+        for node in ([] if profile.negative_indices else all_nodes(model.graph))
+        if node.op_type in INDEXING and not node.domain and _extents(node) is not None
+        if (indices := node.inputs[1]) is not None and ranges.of(indices).low < 0
+    ]
+
+
+def _count_from_front(model: ir.Model, node: ir.Node) -> None:
+    b, indices, extents = Builder(model, before=node), node.inputs[1], _extents(node)
+    if (known := constant(indices)) is not None:
+        shifted = b.const((known % np.array(extents)).astype(known.dtype))
+    else:
+        minus_one_if_negative = b.Max(b.Min(indices, 0), -1)
+        # The last Max changes no valid index, and shows to a later pass that none is negative.
+        shifted = b.Max(b.Sub(indices, b.Mul(minus_one_if_negative, extents)), 0)
+    node.replace_input_with(1, shifted)
+
+
+def _extents(node: ir.Node) -> int | list[int] | None:
+    """Return the sizes of the axes that a node indexes, if they are known."""
+    sizes, index_sizes = static_shape(node.inputs[0]), dims(node.inputs[1])
+    if not sizes or 0 in sizes:
+        return None
+    if not node.op_type.endswith("ND"):
+        return sizes[int(attribute(node, "axis", 0))]
+    depth = index_sizes[-1] if index_sizes else None
+    return None if depth is None else list(sizes[attribute(node, "batch_dims", 0) :][:depth])
+
+
+def _convs_in_threes(model: ir.Model, profile: Profile) -> list[ir.Node]:
+    """WebGPU reads channels in threes when it can, which is right only if there are just three."""
+
+    def is_hit(node: ir.Node) -> bool:
+        filters, channels, *_ = static_shape(node.inputs[1]) or (1, 1)
+        in_threes = channels > 3 and channels % 3 == 0 and channels % 4 != 0
+        return in_threes and filters % 4 == 0 and attribute(node, "group", 1) == 1
+
+    nodes = all_nodes(model.graph) if profile.pads_conv_channels else []
+    return [node for node in nodes if node.op_type == "Conv" and is_hit(node)]
+
+
+def _pad_channels(model: ir.Model, node: ir.Node) -> None:
+    b, sizes = Builder(model, before=node), list(static_shape(node.inputs[1]) or ())
+    pads = [0] * (2 * len(sizes))
+    pads[len(sizes) + 1] = -sizes[1] % 4
+    for index in (0, 1):  # The simplifier folds the Pad of a constant weight.
+        node.replace_input_with(index, b.Pad(node.inputs[index], pads=pads))
+
+
+def _reshapes_of_a_batch(model: ir.Model, profile: Profile) -> list[ir.Node]:
+    def is_hit(node: ir.Node) -> bool:
+        sizes, target = static_shape(node.inputs[0]), constant(node.inputs[1])
+        if not sizes or target is None or not target.size or attribute(node, "allowzero"):
+            return False
+        return bool(target[0] == sizes[0] > 1)
+
+    shapes = [dims(port) or [] for port in model.graph.inputs]
+    has_batch = any(len(sizes) in (4, 5) and sizes[0] != 1 for sizes in shapes)
+    nodes = all_nodes(model.graph) if profile.splits_batch and has_batch else []
+    return [node for node in nodes if node.op_type == "Reshape" and is_hit(node)]
+
+
+def _copy_batch(model: ir.Model, node: ir.Node) -> None:
+    target = constant(node.inputs[1])
+    assert target is not None
+    node.replace_input_with(1, Builder(model, before=node).const([0, *target[1:].tolist()]))
+
+
+CONV_CHANNELS = Workaround(
+    _convs_in_threes,
+    _pad_channels,
+    "miscomputes a Conv whose channels are a multiple of 3 and not of 4",
+    "pads them with zeros",
+)
+SPELLED_BATCH = Workaround(
+    _reshapes_of_a_batch,
+    _copy_batch,
+    "splits the batch, which breaks a Reshape to a constant batch",
+    "takes that size from the input",
+)
+NEGATIVE_INDICES = Workaround(
+    _maybe_negative_indices,
+    _count_from_front,
+    "reads negative indices wrongly",
+    "counts them from the front",
+)
+BOOL_OUTPUTS = Workaround(
+    _raw_bool_outputs, _compare, "gives a boolean output only from a float comparison", "adds one"
+)

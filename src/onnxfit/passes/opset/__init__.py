@@ -1,0 +1,1 @@
+"""Restating one node for another opset."""

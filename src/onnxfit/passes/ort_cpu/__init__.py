@@ -1,0 +1,1 @@
+"""Spelling a model in the way that ONNX Runtime's CPU provider runs fastest."""

@@ -1,0 +1,1 @@
+"""Rewrites for ONNX Runtime's int8 kernels."""

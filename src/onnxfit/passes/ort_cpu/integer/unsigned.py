@@ -1,0 +1,134 @@
+"""On x86 the fast integer kernels take uint8 activations.
+
+Adding 128 to an int8 tensor and to its zero point leaves the numbers that it stands for as they
+are. The runtime does that by itself only where one QuantizeLinear feeds one DequantizeLinear.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.graph.builder import Builder
+from onnxfit.graph.constants import attribute, constant_tensor, operand
+from onnxfit.graph.edit import following, interpose, remove_unused
+from onnxfit.graph.kinds import MEASURERS, QUANTIZERS, REARRANGERS
+from onnxfit.graph.scopes import all_nodes, owner
+from onnxfit.passes.ort_cpu.operands import (
+    BYTE_ARITHMETIC_OPSET,
+    byte_dequantizer,
+    has_qdq_opset,
+    is_integer_product,
+    zero_points,
+)
+from onnxfit.passes.rewrite import first, is_sound, kind, set_input
+from onnxfit.passes.weights import dense, derive
+
+_INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
+SHIFT = 128
+
+_SHIFTING = REARRANGERS | {"Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad"}
+_SHIFTING |= {"Clip", "Max", "Min", "MaxPool", "ReduceMax", "ReduceMin"}
+"""Adding a number to all of their int8 inputs adds it to their output."""
+_INDIFFERENT = MEASURERS | {"ArgMax", "ArgMin"}
+
+
+def make_unsigned(model: ir.Model) -> bool:
+    """Move int8 activations to uint8, if there is a product of integers to gain by it."""
+    nodes = all_nodes(model.graph)
+    if not has_qdq_opset(model) or not any(map(is_integer_product, nodes)):
+        return False
+    signed = [node for node in nodes if kind(node) in QUANTIZERS and _is_signed(node)]
+    # All or none: a product with one uint8 side and one int8 side could saturate.
+    if not all(is_sound(node) and zero_points(node) is not None for node in signed):
+        return False
+    shifter = _Shifter(model)
+    for node in nodes:
+        if is_sound(node):
+            shifter.visit(node)
+    remove_unused(model)
+    return bool(shifter.unsigned)
+
+
+def flip_sign(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Flip the top bit. A Cast between integers keeps the low bits, and an Add wraps."""
+    working = _UINT8 if b.opset >= BYTE_ARITHMETIC_OPSET else ir.DataType.INT32
+    return b.cast(b.Add(b.cast(value, working), SHIFT), dtype)
+
+
+def _shifted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    shape = tensor.shape.numpy()
+    return derive(lambda: tensor.numpy().view(np.uint8) ^ SHIFT, _UINT8, shape, [tensor])
+
+
+def _is_signed(node: ir.Node) -> bool:
+    side = node.outputs[0] if node.op_type == "QuantizeLinear" else first(node)
+    return side.dtype == _INT8
+
+
+class _Shifter:
+    """Each shifted result is also shifted back. That is dead code unless a port still reads it."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.unsigned: dict[ir.Value, ir.Value] = {}
+
+    def visit(self, node: ir.Node) -> None:
+        op_type = kind(node)
+        if op_type == "QuantizeLinear" and _is_signed(node):
+            node.attributes.pop("output_dtype", None)
+            self._shift_zero_point(node)
+            self._shift_outputs(node)
+        elif op_type == "DequantizeLinear" and _is_signed(node) and self._should_shift(node):
+            self._shift_zero_point(node)
+            node.replace_input_with(0, self._as_unsigned(first(node)))
+        elif op_type in _INDIFFERENT and first(node) in self.unsigned:
+            node.replace_input_with(0, self.unsigned[first(node)])
+        elif op_type in _SHIFTING and self._reads_shifted(node):
+            for index, value in enumerate(node.inputs):
+                if value is not None and value.dtype == _INT8:
+                    node.replace_input_with(index, self._as_unsigned(value))
+            is_filled = op_type == "Pad" and attribute(node, "mode", "constant") == "constant"
+            if is_filled and operand(node, 2) is None:
+                set_input(node, 2, Builder(self.model, before=node).const(np.uint8(SHIFT)))
+            self._shift_outputs(node)
+
+    def _reads_shifted(self, node: ir.Node) -> bool:
+        return any(value in self.unsigned and not constant_tensor(value) for value in node.inputs)
+
+    def _should_shift(self, dequantize: ir.Node) -> bool:
+        """A constant follows the activations that it meets, except as a product's weights."""
+        if dense(first(dequantize)) is None:
+            return True
+        output = dequantize.outputs[0]
+        return any(
+            byte_dequantizer(other)
+            for reader, index in output.uses()
+            if not (index == 1 and is_integer_product(reader))
+            for other in reader.inputs
+            if other is not output
+        )
+
+    def _shift_zero_point(self, node: ir.Node) -> None:
+        zeros = zero_points(node)
+        assert zeros is not None
+        set_input(node, 2, Builder(self.model, before=node).const(zeros + SHIFT, _UINT8))
+
+    def _shift_outputs(self, node: ir.Node) -> None:
+        for output in [value for value in node.outputs if value.dtype == _INT8]:
+            output.type = ir.TensorType(_UINT8)
+            self.unsigned[interpose(output, lambda value: self._convert(value, _INT8))] = output
+
+    def _as_unsigned(self, value: ir.Value) -> ir.Value:
+        if value not in self.unsigned:
+            if (tensor := dense(value)) is None:
+                self.unsigned[value] = self._convert(value, _UINT8)
+            else:
+                builder = Builder(self.model, owner(value))
+                self.unsigned[value] = builder.const(
+                    _shifted(tensor), name=f"{value.name}/unsigned"
+                )
+        return self.unsigned[value]
+
+    def _convert(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return flip_sign(following(self.model, value), value, dtype)

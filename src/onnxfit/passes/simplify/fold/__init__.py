@@ -1,0 +1,1 @@
+"""Computing now what does not depend on the inputs."""

@@ -1,0 +1,1 @@
+"""Turning several nodes into one."""

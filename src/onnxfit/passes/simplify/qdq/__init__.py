@@ -1,0 +1,1 @@
+"""Keeping quantised groups whole, so that runtimes fuse them."""

@@ -1,0 +1,1 @@
+"""Samples made up from what the graph says of its inputs."""

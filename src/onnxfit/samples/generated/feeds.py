@@ -1,0 +1,248 @@
+"""Whole feeds: the inputs that were not given, and the steps after the first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxfit.errors import InputError
+from onnxfit.graph.tensors import Array
+from onnxfit.runtimes.session import Feed
+from onnxfit.samples.generated.roles import Kind
+from onnxfit.samples.generated.values import Shape, Text, as_type, fill
+from onnxfit.samples.inputs import Extent, InputSpec
+
+STEPS = 4
+MOST_ELEMENTS = 1 << 28
+"""The largest input that is generated."""
+
+_SEQUENCE_ITEMS = 3
+_CONTENT = (Kind.SIGNAL, Kind.IMAGE, Kind.WAVEFORM, Kind.TOKENS, Kind.BOUNDED)
+_COUNTERS = (Kind.POSITIONS, Kind.LAST_POSITIONS, Kind.TOTAL_LENGTH)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides the generated inputs of a sample."""
+
+    sizes: Mapping[Extent, int]
+    seed: int = 0
+    flags: Mapping[str, float] = field(default_factory=dict)
+    plain: int | None = None
+    """One value for all integers, for a graph whose demands could not be read."""
+
+    def resized(self, sizes: Mapping[Extent, int]) -> Recipe:
+        return replace(self, sizes={**self.sizes, **sizes})
+
+
+def make_steps(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> list[Feed]:
+    """Complete the given inputs, and go on for some steps if the model has state."""
+    rng = np.random.default_rng(recipe.seed)
+    shapes = choose_shapes(ports, recipe, given)
+    text = Text(main_length(ports, shapes), past_length(ports, shapes), recipe.seed % 2 == 1)
+    first: Feed = {}
+    for port in ports:
+        if port.name in given:
+            first[port.name] = given[port.name]
+        elif port.is_sequence:
+            items = range(0 if port.is_state else _SEQUENCE_ITEMS)
+            first[port.name] = [_make(port, shapes, recipe, rng, text) for _ in items]
+        elif not port.has_default:
+            first[port.name] = _make(port, shapes, recipe, rng, text)
+    if not any(port.is_state for port in ports):
+        return [first]
+    return _continue(ports, first, given.keys(), rng, text)
+
+
+def _continue(
+    ports: Sequence[InputSpec],
+    first: Feed,
+    given: Collection[str],
+    rng: np.random.Generator,
+    text: Text,
+) -> list[Feed]:
+    stepping = [port for port in ports if port.name in first and not port.is_state]
+    tokens = _new_tokens(ports)
+    steps = [first]
+    while len(steps) < STEPS:
+        last = steps[-1]
+        if tokens is None:
+            steps.append({p.name: _stream(p, last, p.name in given, rng, text) for p in stepping})
+        else:
+            text = Text(_step_length(tokens, text), text.past + text.length)
+            steps.append({p.name: _decode(p, tokens, last, rng, text) for p in stepping})
+    return steps
+
+
+def _step_length(tokens: InputSpec, text: Text) -> int:
+    """A decoder goes on with one token, but a convolution needs a whole chunk again."""
+    is_chunk = any(use.op_type == "Conv" for use in tokens.uses)
+    return text.length if is_chunk else tokens.axes[_time_axis(tokens)].declared or 1
+
+
+def choose_shapes(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> dict[str, Shape]:
+    """Return each input's shape, agreeing with the given ones by dimension name or meaning."""
+    shapes = {name: np.shape(array) for name, array in given.items() if not isinstance(array, list)}
+    seen: dict[Extent | str | None, int] = {}
+    for port in ports:
+        for axis, size in zip(port.axes, shapes.get(port.name, ()), strict=False):
+            if axis.declared is None and axis.size in (None, size):
+                seen.setdefault(axis.extent, size)
+                seen.setdefault(axis.name if axis.extent is not Extent.TOTAL else None, size)
+    sizes: dict[Extent | str | None, int] = {Extent.TOTAL: 0}
+    sizes.update(recipe.sizes.items())
+    sizes.update(seen)
+    for port in ports:
+        shapes.setdefault(
+            port.name,
+            tuple(
+                a.size if a.size is not None else sizes.get(a.name or a.extent, sizes[a.extent])
+                for a in port.axes
+            ),
+        )
+    total = past_length(ports, shapes) + main_length(ports, shapes)
+    for port in ports:
+        if port.name not in given and port.dynamic(Extent.TOTAL):
+            shapes[port.name] = (*shapes[port.name][:-1], total)
+    return shapes
+
+
+def past_length(ports: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
+    """Return how many tokens a cache holds."""
+    for port in ports:
+        for axis, size in zip(port.axes, shapes.get(port.name, ()), strict=False):
+            if axis.extent is Extent.PAST:
+                return size
+    return 0
+
+
+def _new_tokens(ports: Sequence[InputSpec]) -> InputSpec | None:
+    """Return the input that brings a decoder its new tokens, or None if the model is no decoder."""
+    cached = any(axis.extent is Extent.PAST for port in ports for axis in port.axes)
+    if not cached and not any(port.role.kind is Kind.POSITIONS for port in ports):
+        return None
+    candidates = [
+        port
+        for port in ports
+        if port.role.kind in (Kind.TOKENS, Kind.SIGNAL) and port.axes and not port.is_state
+        if not port.has_default and not port.dynamic(Extent.PAST)
+    ]
+
+    def likeness(port: InputSpec) -> tuple[bool, ...]:
+        name = port.name
+        return (
+            "encoder" not in name,
+            port.role.kind is Kind.TOKENS,
+            "decoder" in name,
+            "embed" in name,
+        )
+
+    return max(candidates, key=likeness, default=None)
+
+
+def _time_axis(port: InputSpec) -> int:
+    """Return the axis along which a port's sequence runs."""
+    free = [at for at, axis in enumerate(port.axes) if axis.declared is None]
+    timed = [at for at in free if port.axes[at].extent in (Extent.LENGTH, Extent.AUDIO)]
+    return timed[0] if timed else min(1, len(port.axes) - 1)
+
+
+def main_length(ports: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
+    """Return the length of the model's main sequence."""
+    signals = [p for p in ports if p.role.kind in _CONTENT and p.axes and not p.has_default]
+    main = _new_tokens(ports) or max(
+        signals,
+        key=lambda p: (
+            not p.is_state,
+            bool(p.dynamic(Extent.LENGTH, Extent.AUDIO)),
+            len(p.axes) > 1,
+        ),
+        default=None,
+    )
+    if main is None or len(shapes[main.name]) != len(main.axes):
+        return 1
+    axis = _time_axis(main)
+    return 1 if main.axes[axis].extent is Extent.BATCH and axis == 0 else shapes[main.name][axis]
+
+
+def _make(
+    port: InputSpec,
+    shapes: Mapping[str, Shape],
+    recipe: Recipe,
+    rng: np.random.Generator,
+    text: Text,
+) -> Array:
+    shape = shapes[port.name]
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise InputError(
+            f"the input {port.name!r} would have the shape {list(shape)}, which is more than the "
+            f"{MOST_ELEMENTS:,} elements that are generated; pass --data or --no-verify"
+        )
+    if port.name in recipe.flags:
+        return as_type(np.full(shape, recipe.flags[port.name]), port)
+    if port.is_state:
+        return as_type(np.zeros(shape, np.int8), port)
+    if recipe.plain is not None and port.dtype.is_integer():
+        return as_type(np.full(shape, recipe.plain), port)
+    if port.role.kind is Kind.MASK and not _covers_past(port):
+        text = replace(text, past=0)
+    return fill(port, shape, rng, text)
+
+
+def _covers_past(port: InputSpec) -> bool:
+    return bool(port.axes) and port.axes[-1].extent is Extent.TOTAL
+
+
+def _stream(
+    port: InputSpec, before: Feed, given: bool, rng: np.random.Generator, text: Text
+) -> Array:
+    """Return the next input of a model whose state has a fixed size."""
+    array: Array = before[port.name]
+    if port.role.kind not in _CONTENT or port.is_sequence:
+        return array
+    if port.role.kind is Kind.BOUNDED and array.size <= 4:  # A setting, not a signal.
+        return array
+    if not given:
+        return fill(port, array.shape, rng, text)
+    # The user's own signal from another starting point: generated ones may be at another scale.
+    if not array.size or not array.ndim:
+        return array
+    axis = int(np.argmax(array.shape))
+    return np.roll(array, array.shape[axis] // STEPS + 1, axis)
+
+
+def _decode(
+    port: InputSpec, tokens: InputSpec, before: Feed, rng: np.random.Generator, text: Text
+) -> Array:
+    """Return the next input of a decoder. What came from an encoder stays."""
+    array: Array = before[port.name]
+    kind = port.role.kind
+    if kind is Kind.CACHE_SWITCH:
+        return np.ones_like(array)
+    if kind is Kind.MASK and _covers_past(port):
+        return _grow_mask(port, array, text)
+    if port is not tokens and kind not in (*_COUNTERS, Kind.SEGMENTS):
+        return array
+    if kind in (Kind.LAST_POSITIONS, Kind.TOTAL_LENGTH):
+        return fill(port, array.shape, rng, text)
+    shape = list(array.shape)
+    if shape and port.ranked:
+        axis = port.axes[at := _time_axis(port)]
+        if axis.declared is None and axis.extent is not Extent.BATCH:
+            shape[at] = text.length
+    if kind is Kind.POSITIONS and array.ndim and array.size:
+        following = array.max(-1, keepdims=True) + 1 + np.arange(shape[-1])
+        return as_type(np.minimum(following, port.role.high), port)
+    return fill(port, tuple(shape), rng, text)
+
+
+def _grow_mask(port: InputSpec, mask: Array, text: Text) -> Array:
+    if port.axes[-1].declared is not None:
+        return mask
+    if mask.ndim > 2:  # Queries by keys: the new token sees what the last one saw.
+        mask = np.repeat(mask[..., -1:, :], port.axes[-2].declared or text.length, -2)
+    new = as_type(np.full((*mask.shape[:-1], text.length), port.role.high), port)
+    return np.concatenate([mask, new], -1)

@@ -1,0 +1,242 @@
+"""Fitting the user's arrays and pictures to the model's inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from onnxfit.errors import InputError
+from onnxfit.graph.tensors import Array
+from onnxfit.options import listing
+from onnxfit.runtimes.session import Feed
+from onnxfit.samples.generated.roles import Kind
+from onnxfit.samples.given.casting import LossError, convert
+from onnxfit.samples.given.images import Normalization
+from onnxfit.samples.given.pictures import picture_feed
+from onnxfit.samples.given.sample_files import Picture, Record
+from onnxfit.samples.inputs import Extent, InputSpec, fits
+
+_LARGEST_BATCH = 16
+_BATCH_ELEMENTS = 1 << 19
+_UNNAMED = re.compile(r"arr_\d+")
+
+
+@dataclass(frozen=True)
+class Given:
+    """The user's part of one sample."""
+
+    label: str
+    names: frozenset[str]
+    load: Callable[[], Feed]
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """An input's values for one or more samples, each in the input's shape."""
+
+    port: InputSpec
+    values: Sequence[Any] | Array
+
+
+class _MisfitError(Exception):
+    """The arrays of a record do not fit the inputs. The message says how."""
+
+
+def given_samples(
+    records: Sequence[Record], ports: Sequence[InputSpec], image: Normalization | None
+) -> Iterator[Given]:
+    """Yield the samples in each record, of which a stacked one has several."""
+    read = partial(_read, ports=ports, image=image)
+    # Remembering the latest stacked file saves reading all of it for each of its samples.
+    read_stacked = lru_cache(maxsize=1)(read)
+    for record in records:
+        stacks = read(record)
+        names = frozenset(stack.port.name for stack in stacks)
+        count = max(len(stack.values) for stack in stacks)
+        if count == 1:
+            yield Given(record.label, names, partial(_take, read, record, 0))
+        else:
+            for index in range(count):
+                load = partial(_take, read_stacked, record, index)
+                yield Given(f"{record.label}[{index}]", names, load)
+
+
+def _take(read: Callable[[Record], list[_Stack]], record: Record, index: int) -> Feed:
+    feed: Feed = {}
+    for stack in read(record):
+        port, value = stack.port, stack.values[index % len(stack.values)]
+        try:
+            if isinstance(value, list):
+                feed[port.name] = [convert(item, port.dtype) for item in value]
+            else:
+                feed[port.name] = None if value is None else convert(np.asarray(value), port.dtype)
+        except LossError as error:
+            got = _describe(port.name, np.asarray(value[0] if isinstance(value, list) else value))
+            raise _misfit(
+                record, f"{port.name!r} cannot be converted, as {error}", [port], [got]
+            ) from None
+    return feed
+
+
+def _read(record: Record, ports: Sequence[InputSpec], image: Normalization | None) -> list[_Stack]:
+    contents = record.load()
+    if isinstance(contents, Picture):
+        port, pixels = picture_feed(contents.path, ports, image)
+        return [_Stack(port, [pixels])]
+    by_name = {port.name: port for port in ports}
+    arrays = {str(name): _as_arrays(record, name, v, by_name) for name, v in contents.items()}
+    try:
+        stacks = [_stack(port, array) for port, array in _assign(arrays, ports)]
+        _check_counts(stacks)
+    except _MisfitError as error:
+        needed = [port for port in ports if not port.has_default or port.name in arrays]
+        got = [_describe(name, array) for name, array in arrays.items()]
+        raise _misfit(record, str(error), needed, got) from None
+    return _split_batch(stacks)
+
+
+def _split_batch(stacks: list[_Stack]) -> list[_Stack]:
+    """Cut a whole data set that came as one batch into small ones, which take less memory."""
+    batched = [stack for stack in stacks if stack.port.dynamic(Extent.BATCH)]
+    if not batched or any(len(stack.values) > 1 for stack in stacks):
+        return stacks
+    if not all(_is_row_wise(stack) for stack in batched):
+        return stacks
+    rows = {len(stack.values[0]) for stack in batched}
+    elements = sum(stack.values[0].size for stack in batched)
+    if len(rows) > 1 or (max(rows) <= _LARGEST_BATCH and elements <= 4 * _BATCH_ELEMENTS):
+        return stacks
+    step = int(np.clip(_BATCH_ELEMENTS * max(rows) // max(elements, 1), 1, _LARGEST_BATCH // 2))
+    cuts = range(step, max(rows), step)
+    parts = {s.port.name: np.split(s.values[0], cuts) for s in batched}
+    return [_Stack(stack.port, parts.get(stack.port.name, stack.values)) for stack in stacks]
+
+
+def _is_row_wise(stack: _Stack) -> bool:
+    """Say whether the first axis is surely a batch, and not the points or boxes of one sample."""
+    port = stack.port
+    if not (port.ranked and isinstance(stack.values[0], np.ndarray)):
+        return False
+    is_media = port.role.kind in (Kind.IMAGE, Kind.WAVEFORM)
+    is_named = "batch" in (port.axes[0].name or "").lower()
+    return port.dynamic(Extent.BATCH) == [0] and (is_media or is_named)
+
+
+def _as_arrays(record: Record, name: str, value: Any, ports: Mapping[str, InputSpec]) -> Any:
+    try:
+        if name in ports and ports[name].is_sequence and value is not None:
+            return [np.asarray(item) for item in value]
+        return None if value is None else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:  # The last is PyTorch's.
+        raise InputError(f"in the sample {record.label}, {name!r} is no array: {error}") from None
+
+
+def _describe(name: str, array: Any) -> str:
+    if not isinstance(array, np.ndarray):
+        return f"{name}: {'nothing' if array is None else 'a sequence'}"
+    return f"{name}: {array.dtype.name}[{','.join(map(str, array.shape))}]"
+
+
+def _misfit(
+    record: Record, problem: str, ports: Sequence[InputSpec], got: Sequence[str]
+) -> InputError:
+    return InputError(
+        f"the sample {record.label} does not fit the model: {problem}\n"
+        f"  the model expects  {listing([str(port) for port in ports])}\n"
+        f"  the sample has     {listing(got)}"
+    )
+
+
+def _assign(arrays: Mapping[str, Any], ports: Sequence[InputSpec]) -> list[tuple[InputSpec, Any]]:
+    """Pair arrays with inputs: by name, else in order, else where only one pairing fits."""
+    pairs = [(port, arrays[port.name]) for port in ports if port.name in arrays]
+    unfed = [port for port in ports if port.name not in arrays and not port.has_default]
+    known = {port.name for port in ports}
+    strays = sorted((name for name in arrays if name not in known), key=lambda n: (len(n), n))
+    if not arrays or not (pairs or unfed):
+        raise _MisfitError("it feeds no input")
+    if not strays or not unfed:  # With every input fed, the rest are labels or expected outputs.
+        return pairs
+    misnamed = [name for name in strays if not _UNNAMED.fullmatch(name)]
+    if misnamed and not len(arrays) == len(unfed) == 1:
+        raise _MisfitError(f"there is no input called {listing([repr(name) for name in misnamed])}")
+    loose = [arrays[name] for name in strays]
+    if len(loose) == len(unfed) and (len(loose) == 1 or all(map(_could_feed, unfed, loose))):
+        return pairs + list(zip(unfed, loose, strict=True))
+    takers = [_takers(unfed, array) for array in loose]
+    if len({each[0].name for each in takers if len(each) == 1}) < len(loose):
+        raise _MisfitError(
+            "it is not clear which input each unnamed array is for; name them, as in "
+            "numpy.savez(file, name=array)"
+        )
+    return pairs + [(each[0], array) for each, array in zip(takers, loose, strict=True)]
+
+
+def _takers(ports: Sequence[InputSpec], array: Array) -> list[InputSpec]:
+    """Return the inputs that an array could be for, preferring those of its own rank and kind."""
+    able = [port for port in ports if _could_feed(port, array)]
+    able = [port for port in able if len(port.axes) == np.ndim(array)] or able
+    is_float = np.asarray(array).dtype.kind == "f"
+    return [port for port in able if port.dtype.is_floating_point() == is_float] or able
+
+
+def _could_feed(port: InputSpec, array: Array) -> bool:
+    try:
+        convert(np.asarray(_stack(port, array).values[0]), port.dtype)
+    except (_MisfitError, LossError):
+        return False
+    return True
+
+
+def _stack(port: InputSpec, array: Any) -> _Stack:
+    """Read an array as one sample, or as several along its first axis; with or without a batch."""
+    if array is None and not port.is_optional:
+        raise _MisfitError(f"{port.name!r} is not optional")
+    if port.is_sequence and isinstance(array, np.ndarray) and array.ndim:
+        array = list(array)
+    if not (port.ranked and isinstance(array, np.ndarray)):
+        return _Stack(port, [array])
+    if port.change.quantization and array.dtype.kind in "iu":  # The source's own steps.
+        array = replace(port.change, transposed=False).from_source(array)
+    layouts = [array]
+    if port.change.transposed and array.ndim >= 3:
+        layouts.append(np.moveaxis(array, -1, -3))
+    for each in layouts:
+        if (stacked := _as_samples(port, each)) is not None:
+            return _Stack(port, stacked)
+    raise _MisfitError(f"{port.name!r} has another shape")
+
+
+def _as_samples(port: InputSpec, array: Array) -> Array | None:
+    declared = [axis.declared for axis in port.axes]
+    batches = [at for at, axis in enumerate(port.axes) if axis.extent is Extent.BATCH]
+    batch = next((at for at in batches if declared[at] is None), 0)
+    several = [array] if array.ndim and len(array) else []
+    for stacked in (array[None], *several):
+        if fits(declared, stacked.shape[1:]):
+            return stacked
+        batched = np.expand_dims(stacked, min(batch + 1, stacked.ndim))
+        if fits(declared, batched.shape[1:]):
+            return batched
+    return None
+
+
+def _check_counts(stacks: Sequence[_Stack]) -> None:
+    """An input with one value serves all stacked samples, unless it looks like a batch of them."""
+    counts = {len(stack.values) for stack in stacks} - {1}
+    if len(counts) > 1:
+        raise _MisfitError("its arrays stack different numbers of samples")
+    for stack in stacks:
+        port, value = stack.port, stack.values[0]
+        if len(stack.values) > 1 or not (port.ranked and isinstance(value, np.ndarray)):
+            continue
+        if port.axes and port.axes[0].declared is None and len(value) in counts:
+            raise _MisfitError(
+                f"other arrays stack {len(value)} samples, but {port.name!r} could also be one "
+                "batch; give it a leading axis of samples too"
+            )

@@ -1,0 +1,78 @@
+"""Further samples, for outputs that the first ones did not move."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfit.errors import InputError, RunnerError, VerificationError
+from onnxfit.graph.tensors import Array
+from onnxfit.options import Options
+from onnxfit.runtimes.session import Feed
+from onnxfit.samples.gather import Attempt, gather_samples
+from onnxfit.samples.generated.roles import Kind
+from onnxfit.samples.generated.values import as_type
+from onnxfit.samples.inputs import InputSpec, read_inputs
+from onnxfit.samples.sample import Sample
+
+
+@dataclass(frozen=True)
+class Reserves:
+    """Yields a few samples at a time, all of which the source accepts."""
+
+    model: ir.Model
+    options: Options
+    state: Mapping[str, str]
+    attempt: Attempt
+    samples: Sequence[Sample]
+
+    def likely(self) -> Iterator[list[Sample]]:
+        if not any(sample.generated for sample in self.samples):
+            with contextlib.suppress(VerificationError, InputError):
+                options = replace(self.options, data=())
+                yield gather_samples(self.model, options, self.state, self.attempt)
+        # A rate or a probability at one of its ends switches a random draw off.
+        if knobs := [p for p in self._fed if p.dtype.is_floating_point() and not p.axes]:
+            for end in (1, 0):
+                yield from self._changed(f"scalars at {end}", partial(_turned, knobs, end))
+
+    def wild(self) -> Iterator[list[Sample]]:
+        """What an input seemed to mean may be what holds the output still."""
+        ports = [p for p in self._fed if p.role.kind not in (Kind.SETTING, Kind.FLAG, Kind.TEXT)]
+        for size in (2, 100):
+            yield from self._changed(f"noise of {size}", partial(_noise, ports, size))
+
+    @cached_property
+    def _fed(self) -> list[InputSpec]:
+        ports = read_inputs(self.model, self.options, self.state)
+        return [
+            port for port in ports if not (port.has_default or port.is_sequence or port.is_state)
+        ]
+
+    def _changed(
+        self, label: str, change: Callable[[Sample], list[Feed]]
+    ) -> Iterator[list[Sample]]:
+        more = [Sample(f"{s.label}, {label}", partial(change, s)) for s in self.samples[:2]]
+        with contextlib.suppress(RunnerError):
+            for sample in more:
+                self.attempt(sample)
+            yield more
+
+
+def _turned(knobs: Sequence[InputSpec], end: int, base: Sample) -> list[Feed]:
+    return [step | {port.name: as_type(end, port) for port in knobs} for step in base.steps()]
+
+
+def _noise(ports: Sequence[InputSpec], size: int, base: Sample) -> list[Feed]:
+    rng = np.random.default_rng(list(base.label.encode(errors="replace")))
+
+    def values(port: InputSpec, shape: Sequence[int]) -> Array:
+        noise = size * rng.standard_normal(shape)
+        return as_type(noise > 0 if port.dtype == ir.DataType.BOOL else noise, port)
+
+    return [s | {p.name: values(p, np.shape(s[p.name])) for p in ports} for s in base.steps()]

@@ -1,9 +1,0 @@
-"""The inputs that a model is verified on: the user's, or ones generated from the graph."""
-
-from onnxfit.verify.samples.gather import gather_samples
-from onnxfit.verify.samples.probes import probe_samples
-from onnxfit.verify.samples.reserves import Reserves
-from onnxfit.verify.samples.sample import Sample
-from onnxfit.verify.samples.state import pair_state
-
-__all__ = ["Reserves", "Sample", "gather_samples", "pair_state", "probe_samples"]
