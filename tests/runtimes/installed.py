@@ -10,7 +10,7 @@ import pytest
 from onnxfit.errors import MissingRuntimeError
 from onnxfit.options import Options
 from onnxfit.runtimes.devices import open_device
-from onnxfit.targets.profile import Profile
+from onnxfit.targets import load_profile
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -24,21 +24,21 @@ def myriad_python():
 
 
 @contextmanager
-def device(runner, **options):
-    """Open the real runtime of "onnxruntime", "webgpu", "openvino" or "myriad"."""
-    if runner == "myriad":
+def device(target, **options):
+    """Open the real runtime of a built-in target."""
+    if target == "myriad":
         options["target_python"] = myriad_python()
     with ExitStack() as cleanup:
         try:
-            opened = open_device(Profile(runner, runner=runner), Options(**options), cleanup)
+            opened = open_device(load_profile(target), Options(**options), cleanup)
         except MissingRuntimeError as error:
             pytest.skip(str(error))
         yield opened
 
 
-def require(runner):
+def require(target):
     """Skip unless that runtime works here."""
-    with device(runner):
+    with device(target):
         pass
 
 

@@ -96,7 +96,7 @@ def test_the_python_behind_a_wrapper_is_under_the_limits(tmp_path):
     path = save(tmp_path, text, {"size": [150_000_000]})
     python = wrapper(tmp_path, '"{python}" "$@"; echo done')
     with (
-        device("onnxruntime", target_python=python, max_memory=300_000_000) as runtime,
+        device("cpu", target_python=python, max_memory=300_000_000) as runtime,
         pytest.raises(onnxfit.LimitError, match="out of memory"),
     ):
         runtime.load(path).run({"x": normal(1)})

@@ -5,7 +5,11 @@ import onnxruntime as ort
 import pytest
 
 from onnxfit.passes.legalize import misfits
+from onnxfit.passes.legalize.workarounds import WORKAROUNDS
+from onnxfit.passes.prepare import _TARGET_PASSES
+from onnxfit.runtimes.devices import RUNNERS
 from onnxfit.targets import BUILT_IN, installed, kernel_list, list_profiles, load_profile
+from onnxfit.targets import profile as names
 from onnxfit.targets.installed import InstalledKernels, kernels_from_records
 from onnxfit.targets.profile import MAIN, Kernel
 from tests.support import parse, proto
@@ -14,6 +18,14 @@ from tests.targets.test_document import takes
 
 def test_the_built_in_profiles_are_listed_under_their_names():
     assert tuple(profile.name for profile in list_profiles()) == BUILT_IN
+
+
+def test_all_that_a_profile_may_name_exists():
+    assert tuple(map(tuple, (RUNNERS, _TARGET_PASSES, WORKAROUNDS))) == (
+        names.RUNNERS,
+        names.PASSES,
+        names.WORKAROUNDS,
+    )
 
 
 def test_loading_a_profile_loads_no_runtime():

@@ -11,7 +11,7 @@ from onnxfit.targets.document import parse_profile
 from onnxfit.targets.profile import MAIN, NEWEST_OPSET, Kernel
 
 STORED = Path(__file__).with_name("data") / "format-1.toml"
-HEAD = 'format = 1\nname = "mine"\n'
+HEAD = 'format = 2\nname = "mine"\n'
 
 
 def takes(profile, op_type, opset=13, domain="", **types):
@@ -34,8 +34,8 @@ def test_a_stored_profile_of_format_1_keeps_its_meaning():
         prefers_float32=True,
         falls_back=True,
         expands_functions=True,
-        compares_bool_outputs=True,
-        negative_indices=False,
+        custom_operators=True,
+        workarounds=("negative-indices", "bool-outputs"),
     )
     assert takes(profile, "Reshape", T="string")
     assert not takes(profile, "Relu", T="float16")
@@ -73,7 +73,7 @@ def test_a_profile_from_beside_a_newer_onnx_still_opens():
     ("text", "message"),
     [
         ('name = "x"', "format: missing"),
-        ("format = 2\nnew_key = 1", "format: 2 is newer .* upgrade onnxfit"),
+        ("format = 3\nnew_key = 1", "format: 3 is newer .* upgrade onnxfit"),
         ("format = 1", "name: missing"),
         (HEAD + "static_shape = true", "static_shape: unknown key .* did you mean static_shapes"),
         (HEAD + 'narrow_sums = "yes"', "narrow_sums: expected true or false, not 'yes'"),
@@ -82,6 +82,10 @@ def test_a_profile_from_beside_a_newer_onnx_still_opens():
         (HEAD + "max_opset = 6", "max_opset: .* below 7"),
         (HEAD + 'runner = "tpu"', "runner: unknown runner 'tpu'"),
         (HEAD + 'runner = "onnxruntime"', "provider: missing"),
+        (HEAD + 'passes = ["ort-gpu"]', "passes: unknown name .* did you mean ort-cpu"),
+        (HEAD + "workarounds = [1]", "workarounds: expected text"),
+        (HEAD + "provider_options = { a = 1 }", "provider_options.a: expected text"),
+        (HEAD + 'plugin = "antigravity"', "plugin: expected a package"),
         (HEAD + "operators = 3", "operators: expected a table"),
         (HEAD + '[operators]\nAdd = "flaot16"', "operators.Add: .* did you mean float16"),
         (HEAD + "[operators]\nAdd = 16", "operators.Add: expected true, false"),

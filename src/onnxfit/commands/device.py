@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from onnxfit.errors import MissingRuntimeError, UsageError
 from onnxfit.importers.source import Workspace
-from onnxfit.runtimes.devices import Device, open_device
+from onnxfit.runtimes.devices import RUNNERS, Device, open_device
 from onnxfit.targets import Profile
-from onnxfit.targets.profile import CPU
 
 
 def find_device(
@@ -14,10 +13,10 @@ def find_device(
 ) -> Device | None:
     """Start the target's own runtime. Unless it has IR to write, its absence only adds a note."""
     options = workspace.options
-    if writes_ir and profile.runner not in ("openvino", "myriad"):
+    if writes_ir and not (profile.runner and RUNNERS[profile.runner].writes_ir):
         raise UsageError("a .xml output is OpenVINO IR; add --target openvino or --target myriad")
-    is_this_cpu = profile.provider == CPU and options.target_python is None
-    if not writes_ir and (profile.runner is None or is_this_cpu or not options.verify):
+    is_this_cpu = profile.is_verifier and options.target_python is None
+    if not writes_ir and (not profile.runner or is_this_cpu or not options.verify):
         return None
     try:
         return open_device(profile, options, workspace.cleanup)

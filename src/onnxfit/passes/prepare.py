@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pkgutil import resolve_name
+
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError
@@ -15,8 +17,9 @@ from onnxfit.passes.simplify.passes import SIMPLIFY, SIMPLIFY_LOWERED
 from onnxfit.passes.simplify.resize import opset_for_resizes
 from onnxfit.precision.slots import Slots, narrow_slots
 from onnxfit.targets import Profile, load_profile
-from onnxfit.targets.profile import CPU
 
+_TARGET_PASSES = {"ort-cpu": "onnxfit.passes.ort_cpu.passes:TUNE_FOR_CPU"}
+"""What a profile may list. Each is imported only for a target that does."""
 _BFLOAT16_OPSETS = (13, 14, 16, 22)
 """Where operators gained bfloat16: most at 13, and the convolutions and recurrent ones at 22."""
 
@@ -29,11 +32,9 @@ def prepare(model: ir.Model, context: Context) -> None:
         SIMPLIFY,
         Pass("opset-for-resizes", _raise_opset_for_resizes, then=SIMPLIFY),
         Pass("legalize", _legalize, is_optional=False, then=SIMPLIFY_LOWERED),
+        # Last, since simplifying would undo some of it.
+        *(resolve_name(_TARGET_PASSES[name]) for name in context.profile.passes),
     ]
-    if context.profile.provider == CPU:
-        from onnxfit.passes.ort_cpu.passes import TUNE_FOR_CPU
-
-        steps.append(TUNE_FOR_CPU)  # Last, since simplifying would undo some of it.
     run_passes(steps, model, context)
 
 

@@ -48,6 +48,6 @@ def list_profiles() -> list[Profile]:
 def _built_in(name: str) -> Profile:
     text = (_PROFILES / f"{name}.toml").read_text("utf-8")
     profile = parse_profile(text, name, check_operators=False)
-    if profile.runner == "onnxruntime" and profile.provider:
+    if profile.provider and not profile.plugin:
         return replace(profile, operators=InstalledKernels(profile.provider, profile.operators))
     return profile

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
 import onnx
@@ -13,45 +15,26 @@ import onnx_ir as ir
 
 from onnxfit.errors import InputError
 from onnxfit.graph.schemas import type_string
-from onnxfit.targets.profile import (
-    MAIN,
-    NEWEST_OPSET,
-    OLDEST_OPSET,
-    RUNNERS,
-    Kernel,
-    Operators,
-    Profile,
-    element_name,
-)
+from onnxfit.targets import profile as known
+from onnxfit.targets.migration import from_format_1
+from onnxfit.targets.profile import MAIN, NEWEST_OPSET, OLDEST_OPSET, Kernel, Operators, Profile
 
-FORMAT = 1
+FORMAT = 2
 
-_SETTINGS: dict[str, type] = {
-    "name": str,
-    "description": str,
-    "runner": str,
-    "provider": str,
-    "min_opset": int,
-    "max_opset": int,
-    "static_shapes": bool,
-    "narrow_sums": bool,
-    "rounds_float32": bool,
-    "prefers_float32": bool,
-    "falls_back": bool,
-    "expands_functions": bool,
-    "compares_bool_outputs": bool,
-    "negative_indices": bool,
-    "pads_conv_channels": bool,
-    "splits_batch": bool,
-    "accepts_unlisted": bool,
+_TOML_TYPES = {"str": str, "int": int, "bool": bool, "Sequence": list, "Mapping": dict}
+_SETTINGS = {
+    each.name: _TOML_TYPES[kind]
+    for each in fields(Profile)
+    if (kind := str(each.type).partition("[")[0]) in _TOML_TYPES
 }
-_KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}
+_KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false"}
+_KINDS |= {list: "a list", dict: "a table"}
 _GROUPS = {
     "signed": ("int8", "int16", "int32", "int64"),
     "unsigned": ("uint8", "uint16", "uint32", "uint64"),
     "float8": ("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz"),
 }
-_ELEMENTS = [element_name(type_string(dtype)) or "" for dtype in ir.DataType if dtype]
+_ELEMENTS = [known.element_name(type_string(dtype)) or "" for dtype in ir.DataType if dtype]
 _COMMON = ["float32", "float16", "bfloat16", "float64", "signed", "unsigned"]
 _TYPE_WORDS = dict.fromkeys([*_COMMON, *_GROUPS["signed"], *_GROUPS["unsigned"], *_ELEMENTS])
 _TYPE_WORDS |= dict.fromkeys(_GROUPS)
@@ -69,7 +52,8 @@ def parse_profile(text: str, origin: str, *, check_operators: bool = True) -> Pr
     """
     try:
         document = tomllib.loads(text)
-        _check_format(document.pop("format", None))
+        if _format(document.pop("format", None)) == 1:
+            document = from_format_1(document)
         tables: dict[str, Any] = {
             key: document.pop(key) for key in ("operators", "domains") if key in document
         }
@@ -83,13 +67,12 @@ def parse_profile(text: str, origin: str, *, check_operators: bool = True) -> Pr
         raise InputError(f"{origin}: {mistake}") from None
 
 
-def _check_format(version: Any) -> None:
+def _format(version: Any) -> int:
     if version is None:
         raise _Mistake("format", f"missing; a profile starts with `format = {FORMAT}`")
     if _count("format", version) > FORMAT:
-        raise _Mistake(
-            "format", f"{version} is newer than this onnxfit reads ({FORMAT}); upgrade onnxfit"
-        )
+        raise _Mistake("format", f"{version} is newer than {FORMAT}; upgrade onnxfit")
+    return int(version)
 
 
 def _settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -99,9 +82,16 @@ def _settings(settings: dict[str, Any]) -> dict[str, Any]:
         _expect(key, value, _SETTINGS[key])
     if not settings.get("name"):
         raise _Mistake("name", "missing")
-    runner = settings.get("runner")
-    if runner not in (None, *RUNNERS):
-        raise _Mistake("runner", _unknown("runner", runner, RUNNERS))
+    if (runner := settings.get("runner", "")) not in ("", *known.RUNNERS):
+        raise _Mistake("runner", _unknown("runner", runner, known.RUNNERS))
+    for key, choices in (("passes", known.PASSES), ("workarounds", known.WORKAROUNDS)):
+        settings[key] = tuple(_expect(key, name, str) for name in settings.get(key, ()))
+        if wrong := [name for name in settings[key] if name not in choices]:
+            raise _Mistake(key, _unknown("name", wrong[0], choices))
+    for key, value in settings.get("provider_options", {}).items():
+        _expect(f"provider_options.{key}", value, str)
+    if not re.fullmatch(r"(onnxruntime_\w+)?", settings.get("plugin", "")):  # It gets imported.
+        raise _Mistake("plugin", "expected a package whose name starts with onnxruntime_")
     if runner == "onnxruntime" and not settings.get("provider"):
         raise _Mistake("provider", 'missing; name one, such as "CPUExecutionProvider"')
     # A profile written beside a newer onnx still opens.
@@ -164,9 +154,9 @@ def _types(key: str, words: Any) -> frozenset[str]:
 def _check_operator(key: str, op_type: str, kernels: Iterable[Kernel]) -> None:
     if not onnx.defs.has(op_type):
         # It may be a vendor's, or of a newer opset. Only a near miss is taken for a mistake.
-        known = {s.name.lower(): s.name for s in onnx.defs.get_all_schemas() if not s.domain}
-        if near := difflib.get_close_matches(op_type.lower(), known, 1, 0.85):
-            raise _Mistake(key, f"unknown operator; did you mean {known[near[0]]}?")
+        names = {s.name.lower(): s.name for s in onnx.defs.get_all_schemas() if not s.domain}
+        if near := difflib.get_close_matches(op_type.lower(), names, 1, 0.85):
+            raise _Mistake(key, f"unknown operator; did you mean {names[near[0]]}?")
         return
     # Before ONNX defined an operator, a vendor may have, with type parameters of its own.
     standard = [
@@ -205,9 +195,7 @@ def _unknown(what: str, word: str, choices: Collection[str]) -> str:
 def render_profile(profile: Profile) -> str:
     """Write a profile as ``parse_profile`` reads it."""
     lines = [f"format = {FORMAT}"]
-    for key in _SETTINGS:
-        if (value := getattr(profile, key)) is not None:
-            lines.append(f"{key} = {_literal(value)}")
+    lines += [f"{key} = {_literal(v)}" for key in _SETTINGS if (v := getattr(profile, key)) != ""]
     section = None
     for domain, op_type in sorted(profile.operators):
         if domain != section:
@@ -221,13 +209,10 @@ def render_profile(profile: Profile) -> str:
 
 
 def _entry(kernel: Kernel) -> str:
-    fields = {"since": kernel.since if kernel.since > 1 else None, "until": kernel.until}
-    pairs = {key: str(value) for key, value in fields.items() if value is not None}
-    for parameter, names in kernel.types.items():
-        pairs["types" if parameter == MAIN else parameter] = _literal(type_words(names))
-    if pairs.keys() <= {"types"}:
-        return pairs.get("types", "true")
-    return "{ " + ", ".join(f"{_key(key)} = {value}" for key, value in pairs.items()) + " }"
+    bounds = {"since": kernel.since if kernel.since > 1 else None, "until": kernel.until}
+    pairs: dict[str, object] = {key: value for key, value in bounds.items() if value is not None}
+    pairs |= {parameter or "types": type_words(names) for parameter, names in kernel.types.items()}
+    return _literal(pairs.get("types", True) if pairs.keys() <= {"types"} else pairs)
 
 
 def type_words(names: Collection[str]) -> str:
@@ -243,6 +228,8 @@ def _key(name: str) -> str:
     return name if name.isascii() and name.isidentifier() else _literal(name)
 
 
-def _literal(value: str | int) -> str:
+def _literal(value: object) -> str:
+    if isinstance(value, Mapping) and value:
+        return "{ " + ", ".join(f"{_key(k)} = {_literal(v)}" for k, v in value.items()) + " }"
     # TOML spells these as JSON does, but for the delete character.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

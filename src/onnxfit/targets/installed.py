@@ -12,12 +12,12 @@ from typing import Any
 from onnxfit.startup import child_environment
 from onnxfit.targets import kernel_list
 from onnxfit.targets.compact import Version, compact, versions_of
-from onnxfit.targets.profile import CPU, Kernel, Operators, element_names
+from onnxfit.targets.profile import Kernel, Operators, element_names
 
 Record = Mapping[str, Any]
 """One entry of ``kernel_list``."""
 
-_ONLY_THE_CPU = {CPU, "AzureExecutionProvider"}
+_ONLY_THE_CPU = {"CPUExecutionProvider", "AzureExecutionProvider"}
 _OPEN_ENDED = 2**31 - 1
 _SECONDS = 60
 

@@ -12,8 +12,11 @@ from onnxfit.graph.schemas import Schema, Slot, find_schema
 
 OLDEST_OPSET = 7
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-RUNNERS = ("onnxruntime", "webgpu", "openvino", "myriad")
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
+RUNNERS = ("onnxruntime", "openvino", "myriad")
+PASSES = ("ort-cpu",)
+WORKAROUNDS = ("negative-indices", "bool-outputs", "conv-channels", "spelled-batch")
 
 MAIN = ""
 """Stands for an operator's main type parameter, whose name differs between its versions."""
@@ -42,41 +45,42 @@ Operators = Mapping[tuple[str, str], Sequence[Kernel]]
 
 @dataclass(frozen=True)
 class Profile:
-    """A target, as data."""
+    """A target, as data. ``docs/targets.md`` says what each setting means."""
 
     name: str
     description: str = ""
-    runner: str | None = None
-    """One of ``RUNNERS``, or None if nothing here runs the target."""
-    provider: str | None = None
-    """The ONNX Runtime execution provider."""
+    # What runs the result.
+    runner: str = ""
+    runtime: str = ""
+    provider: str = ""
+    plugin: str = ""
+    provider_options: Mapping[str, str] = field(default_factory=dict, hash=False)
+    is_verifier: bool = False
+    # How it computes.
+    narrow_sums: bool = False
+    rounds_float32: bool = False
+    prefers_float32: bool = False
+    fuses_patterns: bool = False
+    # What is done to a model for it.
+    passes: Sequence[str] = ()
+    workarounds: Sequence[str] = ()
+    # What it takes.
     min_opset: int = OLDEST_OPSET
     max_opset: int = NEWEST_OPSET
     static_shapes: bool = False
-    narrow_sums: bool = False
-    """The device may accumulate in 16 bits."""
-    rounds_float32: bool = False
-    """The device computes float32 nodes in float16 anyway, so there is nothing wider."""
-    prefers_float32: bool = False
-    """Narrow storage with float32 compute is what is fast."""
     falls_back: bool = False
-    """A node that the device lacks runs on ONNX Runtime's CPU provider."""
     expands_functions: bool = False
-    """An operator with no kernel runs as its function body, if ONNX gives it one."""
-    compares_bool_outputs: bool = False
-    """A boolean graph output must come from a float comparison or a Cast."""
-    negative_indices: bool = True
-    """Gather and its kin count a negative index from the end, as ONNX says."""
-    pads_conv_channels: bool = False
-    """A Conv may be wrong if its input channels are a multiple of 3 and not of 4."""
-    splits_batch: bool = False
-    """The compiler cuts a batch into single members, so a Reshape must not spell its size out."""
+    widens_float16: bool = False
+    custom_operators: bool = False
     accepts_unlisted: bool = False
-    """An operator that is not in ``operators`` is accepted, in all the types of its schema."""
     operators: Operators = field(default_factory=dict, repr=False, hash=False)
     _answers: dict[object, bool] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+
+    @property
+    def is_any_runtime(self) -> bool:
+        return not self.runner and self.accepts_unlisted
 
     def accepts(self, domain: str, op_type: str, opset: int, types: Mapping[str, str]) -> bool:
         """Say whether the device itself runs an operator, at its domain's opset.

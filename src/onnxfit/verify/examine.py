@@ -24,7 +24,6 @@ from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.devices import Device, Loaded
 from onnxfit.runtimes.session import Session
 from onnxfit.targets import Profile
-from onnxfit.targets.profile import CPU
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.judge import judge, judge_loosely
@@ -85,8 +84,8 @@ class Examiner:
     def examine(self, stored: Stored) -> Examination:
         """Judge a file in every way. A runtime that refuses it raises ``RunnerError``."""
         found = Examination(self._on_this_cpu(stored))
-        is_any_runtime = self.profile.runner is None and self.profile.accepts_unlisted
-        if self.profile.provider == CPU or (is_any_runtime and not self._rounds(stored.model)):
+        stands_in = self.profile.is_any_runtime and not self._rounds(stored.model)
+        if self.profile.is_verifier or stands_in:
             found.evidence = "ran"
         if self.device is not None and not self.harness.unrunnable:
             self._on_device(self.device, stored, found)
@@ -120,7 +119,7 @@ class Examiner:
             verdicts.append(judge(tight, replace(plain, title=title, is_thorough=True)))
             noise.is_patient = verdicts[0].excess <= 1
         is_bfloat16 = narrow_compute_type(model) == ir.DataType.BFLOAT16
-        runs_here = not is_bfloat16 or self.profile.provider == CPU
+        runs_here = not is_bfloat16 or self.profile.is_verifier
 
         def as_it_is() -> list[Verdict]:
             return [self._as_it_is(stored, is_thorough=not rounds)] if runs_here else []

@@ -9,28 +9,29 @@ import pytest
 from onnxfit.errors import LimitError, MissingRuntimeError, RunnerError
 from onnxfit.options import Options
 from onnxfit.runtimes.devices import open_device
-from onnxfit.targets.profile import Profile
+from onnxfit.targets import Profile, load_profile
 from tests.runtimes import installed
 from tests.support import normal
 
 NEGATE = "(float[2] x) => (float[2] y) { y = Neg(x) }"
 
 
-def why_missing(runner, provider=None, **options):
+def why_missing(target, **options):
+    profile = load_profile(target) if isinstance(target, str) else target
     before = psutil.Process().children()
     with ExitStack() as cleanup:
         with pytest.raises(MissingRuntimeError) as caught:
-            open_device(Profile("mine", "", runner, provider), Options(**options), cleanup)
+            open_device(profile, Options(**options), cleanup)
         assert psutil.Process().children() == before
     return str(caught.value)
 
 
 def test_a_profile_with_no_runner():
-    assert "mine has no runtime" in why_missing(None)
+    assert "mine has no runtime" in why_missing(Profile("mine"))
 
 
 def test_an_unknown_provider_lists_the_installed_ones():
-    message = why_missing("onnxruntime", "NoSuchExecutionProvider")
+    message = why_missing(Profile("mine", runner="onnxruntime", provider="NoSuchExecutionProvider"))
 
     assert "NoSuchExecutionProvider" in message
     assert all(name in message for name in onnxruntime.get_available_providers())
@@ -55,7 +56,9 @@ def test_openvino_with_the_old_release():
 
 
 def test_webgpu_without_its_extra():
-    assert "webgpu extra" in why_missing("webgpu", target_python=installed.myriad_python())
+    assert "install onnxruntime-ep-webgpu" in why_missing(
+        "webgpu", target_python=installed.myriad_python()
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Vulkan's drivers can be hidden")
@@ -66,7 +69,7 @@ def test_webgpu_without_an_adapter(monkeypatch, tmp_path):
     assert "no adapter" in why_missing("webgpu")
 
 
-@pytest.mark.parametrize("runner", ["onnxruntime", "webgpu", "openvino"])
+@pytest.mark.parametrize("runner", ["cpu", "webgpu", "openvino"])
 def test_a_device_outlives_a_crash(runner, saved):
     before, x = set(psutil.Process().children()), normal(2)
     with installed.device(runner) as device:

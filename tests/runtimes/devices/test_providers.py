@@ -2,10 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxfit.errors import RunnerError, UnsupportedError
+import onnxfit
+from onnxfit.errors import RunnerError, UsageError
 from tests.support import normal
 
-RUNNER = "onnxruntime"
+RUNNER = "cpu"
 
 
 def test_the_cpu_provider_runs_and_nothing_counts_as_falling_back(device, saved):
@@ -35,6 +36,8 @@ def test_a_missing_kernel_is_a_refusal(device, saved):
         device.load(path)
 
 
-def test_only_openvino_writes_ir(device, saved, tmp_path):
-    with pytest.raises(UnsupportedError, match="--target openvino"):
-        device.write_ir(saved("(float[2] x) => (float[2] y) { y = Neg(x) }"), tmp_path / "m.xml")
+def test_only_openvino_writes_ir(saved, tmp_path):
+    source = saved("(float[2] x) => (float[2] y) { y = Neg(x) }")
+
+    with pytest.raises(UsageError, match="--target openvino"):
+        onnxfit.convert(source, tmp_path / "m.xml", target="cpu")

@@ -17,7 +17,7 @@ from onnxfit.errors import LimitError, RunnerError, UsageError
 from onnxfit.graph.schemas import Schema, type_string
 from onnxfit.options import Options
 from onnxfit.passes.legalize.retyping import types_of
-from onnxfit.passes.legalize.workarounds import BOOL_OUTPUTS
+from onnxfit.passes.legalize.workarounds import WORKAROUNDS
 from onnxfit.runtimes.devices import Device, open_device
 from onnxfit.targets import Profile, list_profiles, load_profile
 from onnxfit.targets.compact import Types, Version, compact, versions_of
@@ -59,24 +59,21 @@ def probe(name: str, options: Options, *, only: Collection[str] | None = None) -
 def _starting_point(name: str) -> Profile:
     if not name.endswith("ExecutionProvider"):
         profile = load_profile(name)
-        if profile.runner is None:
+        if not profile.runner:
             raise UsageError(
                 f"{profile.name} has no runtime to probe; name another target,"
                 " or an execution provider such as CoreMLExecutionProvider"
             )
         return profile
-    known = [profile for profile in list_profiles() if profile.provider == name]
-    return (known or [_unknown_provider(name)])[0]
-
-
-def _unknown_provider(name: str) -> Profile:
-    return Profile(
+    known = (profile for profile in list_profiles() if profile.provider == name)
+    return next(known, None) or Profile(
         name.removesuffix("ExecutionProvider").lower(),
         f"ONNX Runtime's {name}",
         runner="onnxruntime",
         provider=name,
         narrow_sums=True,  # No probe shows that it never does.
         falls_back=True,
+        custom_operators=True,
     )
 
 
@@ -150,7 +147,8 @@ class _Bench:
 
     def _takes(self, model: ir.Model, *, on_device: bool = True) -> bool:
         model = ir.from_proto(ir.to_proto(model))
-        BOOL_OUTPUTS.apply(model, self.profile)
+        if "bool-outputs" in self.profile.workarounds:
+            WORKAROUNDS["bool-outputs"].apply(model)
         opsets = [onnx.helper.make_opsetid("", model.opset_imports[""])]
         model.ir_version = max(4, onnx.helper.find_min_ir_version_for(opsets))
         onnx.save(ir.to_proto(model), self._path)

@@ -18,15 +18,9 @@ from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.passes.legalize.fitting import Fitter
 from onnxfit.passes.legalize.misfit import Misfit, refusal, spell_types
 from onnxfit.passes.legalize.opsets import move_to_opset
-from onnxfit.passes.legalize.workarounds import (
-    BOOL_OUTPUTS,
-    CONV_CHANNELS,
-    NEGATIVE_INDICES,
-    SPELLED_BATCH,
-    Workaround,
-)
+from onnxfit.passes.legalize.workarounds import workarounds_of
 from onnxfit.targets import Profile, load_profile
-from onnxfit.targets.profile import CPU, open_slots
+from onnxfit.targets.profile import open_slots
 
 _PLANNED = ("tensor(float)", "tensor(float16)", "tensor(bfloat16)")
 _ON_CPU = "left to the CPU provider"
@@ -42,7 +36,7 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
     if (opset := _nearest_opset(model, profile)) is not None:
         changes.append(f"Moved from opset {model.opset_imports['']} to {opset} for {profile.name}.")
         move_to_opset(model, opset)
-    changes += _cure(model, profile, NEGATIVE_INDICES)  # First, since it adds integer arithmetic.
+    changes += _cure(model, profile, is_late=False)
     takes_all = profile.accepts_unlisted and not profile.operators
     nodes = [] if takes_all else all_nodes(model.graph)
     target, done = _Target(model, profile, planned), Counter[tuple[str, str]]()
@@ -59,16 +53,15 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
             changes.append(f"{title}, {count} node{'s' if count > 1 else ''}: {how}.")
     if on_cpu := [title for title, how in done if how == _ON_CPU]:
         changes.append(f"{profile.name} leaves to the CPU: {'; '.join(on_cpu)}.")
-    for workaround in (BOOL_OUTPUTS, CONV_CHANNELS, SPELLED_BATCH):
-        changes += _cure(model, profile, workaround)
+    changes += _cure(model, profile, is_late=True)
     if changes:
         remove_unused(model)
     return changes
 
 
-def _cure(model: ir.Model, profile: Profile, workaround: Workaround) -> list[str]:
-    sentence = f"{profile.name} {workaround.cause}; the result {workaround.fix}."
-    return [sentence] if workaround.apply(model, profile) else []
+def _cure(model: ir.Model, profile: Profile, *, is_late: bool) -> list[str]:
+    due = (each for each in workarounds_of(profile) if each.is_late == is_late)
+    return [f"{profile.name} {w.cause}; the result {w.fix}." for w in due if w.apply(model)]
 
 
 def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
@@ -95,9 +88,9 @@ def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
         else:
             fix = _hopeless(model, node, profile).fix
         found.append(Misfit(name_of(node), cause, fix, how == _ON_CPU and not is_float_matter))
-    for workaround in (NEGATIVE_INDICES, BOOL_OUTPUTS, CONV_CHANNELS, SPELLED_BATCH):
+    for workaround in workarounds_of(profile):
         cause, fix = f"{profile.name} {workaround.cause}", f"{convert} {workaround.fix}"
-        found += [Misfit(name_of(each), cause, fix) for each in workaround.find(model, profile)]
+        found += [Misfit(name_of(each), cause, fix) for each in workaround.find(model)]
     return found
 
 
@@ -138,13 +131,11 @@ class _Target:
             return True
         schema = schema_of(self._model, node)
         if schema is None:
-            # ONNX Runtime takes operators of the user's own from a library.
-            return profile.provider is not None and node.domain not in ("", "com.microsoft")
+            return profile.custom_operators and node.domain not in ("", "com.microsoft")
         stand_ins: Mapping[str, Sequence[str]]
         if self._planned:
             stand_ins = dict.fromkeys(_PLANNED, _PLANNED)
-        elif profile.provider == CPU and _reads_float16(node):
-            # It widens such a node by itself.
+        elif profile.widens_float16 and _reads_float16(node):
             stand_ins = {"tensor(float16)": ("tensor(float)",)}
         else:
             return False

@@ -1,4 +1,4 @@
-"""What a target needs that is not a matter of operators and types. Its profile turns each on."""
+"""What a target needs that is not a matter of operators and types. Its profile lists each."""
 
 from __future__ import annotations
 
@@ -23,28 +23,30 @@ from onnxfit.targets import Profile
 class Workaround:
     """How to find what trips a target, and how to cure it."""
 
-    find: Callable[[ir.Model, Profile], Sequence[Any]]
-    """Returns nodes or ports, and nothing unless the profile has this workaround."""
+    find: Callable[[ir.Model], Sequence[Any]]
+    """Returns nodes or outputs."""
     cure: Callable[[ir.Model, Any], None]
     cause: str
     fix: str
+    is_late: bool = True
+    """It comes after the lowerings. Otherwise the nodes that it adds are lowered too."""
 
-    def apply(self, model: ir.Model, profile: Profile) -> bool:
+    def apply(self, model: ir.Model) -> bool:
         """Cure all that is found, and say whether anything was."""
-        found = self.find(model, profile)
+        found = self.find(model)
         for each in found:
             self.cure(model, each)
         return bool(found)
 
 
-def _raw_bool_outputs(model: ir.Model, profile: Profile) -> list[ir.Value]:
+def _raw_bool_outputs(model: ir.Model) -> list[ir.Value]:
     def is_raw(node: ir.Node | None) -> bool:
         if node is None or node.op_type == "Cast":
             return False
         compares = node.op_type in ("Equal", "Greater", "Less")
         return not compares or any(is_whole(value.dtype) for value in node.inputs if value)
 
-    outputs = dict.fromkeys(model.graph.outputs) if profile.compares_bool_outputs else {}
+    outputs = dict.fromkeys(model.graph.outputs)
     return [v for v in outputs if v.dtype == ir.DataType.BOOL and is_raw(v.producer())]
 
 
@@ -53,11 +55,11 @@ def _compare(model: ir.Model, output: ir.Value) -> None:
     interpose(output, lambda value: b.Greater(b.cast(value, ir.DataType.FLOAT), 0.5))
 
 
-def _maybe_negative_indices(model: ir.Model, profile: Profile) -> list[ir.Node]:
+def _maybe_negative_indices(model: ir.Model) -> list[ir.Node]:
     ranges = Ranges()
     return [
         node
-        for node in ([] if profile.negative_indices else all_nodes(model.graph))
+        for node in all_nodes(model.graph)
         if node.op_type in INDEXING and not node.domain and _extents(node) is not None
         if (indices := node.inputs[1]) is not None and ranges.of(indices).low < 0
     ]
@@ -85,7 +87,7 @@ def _extents(node: ir.Node) -> int | list[int] | None:
     return None if depth is None else list(sizes[attribute(node, "batch_dims", 0) :][:depth])
 
 
-def _convs_in_threes(model: ir.Model, profile: Profile) -> list[ir.Node]:
+def _convs_in_threes(model: ir.Model) -> list[ir.Node]:
     """WebGPU reads channels in threes when it can, which is right only if there are just three."""
 
     def is_hit(node: ir.Node) -> bool:
@@ -93,8 +95,7 @@ def _convs_in_threes(model: ir.Model, profile: Profile) -> list[ir.Node]:
         in_threes = channels > 3 and channels % 3 == 0 and channels % 4 != 0
         return in_threes and filters % 4 == 0 and attribute(node, "group", 1) == 1
 
-    nodes = all_nodes(model.graph) if profile.pads_conv_channels else []
-    return [node for node in nodes if node.op_type == "Conv" and is_hit(node)]
+    return [node for node in all_nodes(model.graph) if node.op_type == "Conv" and is_hit(node)]
 
 
 def _pad_channels(model: ir.Model, node: ir.Node) -> None:
@@ -105,7 +106,7 @@ def _pad_channels(model: ir.Model, node: ir.Node) -> None:
         node.replace_input_with(index, b.Pad(node.inputs[index], pads=pads))
 
 
-def _reshapes_of_a_batch(model: ir.Model, profile: Profile) -> list[ir.Node]:
+def _reshapes_of_a_batch(model: ir.Model) -> list[ir.Node]:
     def is_hit(node: ir.Node) -> bool:
         sizes, target = static_shape(node.inputs[0]), constant(node.inputs[1])
         if not sizes or target is None or not target.size or attribute(node, "allowzero"):
@@ -114,7 +115,7 @@ def _reshapes_of_a_batch(model: ir.Model, profile: Profile) -> list[ir.Node]:
 
     shapes = [dims(port) or [] for port in model.graph.inputs]
     has_batch = any(len(sizes) in (4, 5) and sizes[0] != 1 for sizes in shapes)
-    nodes = all_nodes(model.graph) if profile.splits_batch and has_batch else []
+    nodes = all_nodes(model.graph) if has_batch else []
     return [node for node in nodes if node.op_type == "Reshape" and is_hit(node)]
 
 
@@ -124,24 +125,31 @@ def _copy_batch(model: ir.Model, node: ir.Node) -> None:
     node.replace_input_with(1, Builder(model, before=node).const([0, *target[1:].tolist()]))
 
 
-CONV_CHANNELS = Workaround(
-    _convs_in_threes,
-    _pad_channels,
-    "miscomputes a Conv whose channels are a multiple of 3 and not of 4",
-    "pads them with zeros",
-)
-SPELLED_BATCH = Workaround(
-    _reshapes_of_a_batch,
-    _copy_batch,
-    "splits the batch, which breaks a Reshape to a constant batch",
-    "takes that size from the input",
-)
-NEGATIVE_INDICES = Workaround(
-    _maybe_negative_indices,
-    _count_from_front,
-    "reads negative indices wrongly",
-    "counts them from the front",
-)
-BOOL_OUTPUTS = Workaround(
-    _raw_bool_outputs, _compare, "gives a boolean output only from a float comparison", "adds one"
-)
+WORKAROUNDS = {
+    "negative-indices": Workaround(
+        _maybe_negative_indices,
+        _count_from_front,
+        "reads negative indices wrongly",
+        "counts them from the front",
+        is_late=False,
+    ),
+    "bool-outputs": Workaround(
+        _raw_bool_outputs, _compare, "gives boolean outputs only from float comparisons", "adds one"
+    ),
+    "conv-channels": Workaround(
+        _convs_in_threes,
+        _pad_channels,
+        "miscomputes a Conv whose channels are a multiple of 3 and not of 4",
+        "pads them with zeros",
+    ),
+    "spelled-batch": Workaround(
+        _reshapes_of_a_batch,
+        _copy_batch,
+        "splits the batch, which breaks a Reshape to a constant batch",
+        "takes that size from the input",
+    ),
+}
+
+
+def workarounds_of(profile: Profile) -> list[Workaround]:
+    return [WORKAROUNDS[name] for name in profile.workarounds]

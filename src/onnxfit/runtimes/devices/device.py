@@ -6,15 +6,16 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import onnx.parser
 
-from onnxfit.errors import RunnerError, UnsupportedError
+from onnxfit.errors import RunnerError
 from onnxfit.graph.kinds import MULTIPLIERS
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import ClosingSession, Feed
+from onnxfit.targets.profile import Profile
 
 # A provider's drivers and its float16 support show only once something runs on it.
 _TRIAL = """
@@ -26,17 +27,46 @@ _SOURCE_LINE = re.compile(
 )
 
 
+class Runner(NamedTuple):
+    script: str
+    title: str
+    cure: str
+    takes_provider: bool = False
+    writes_ir: bool = False
+
+
+RUNNERS = {
+    "onnxruntime": Runner(
+        "provider_runner",
+        "ONNX Runtime's {}",
+        "install {}, and its drivers, or name such an install with --target-python",
+        takes_provider=True,
+    ),
+    "openvino": Runner(
+        "openvino_runner",
+        "OpenVINO",
+        "install onnxfit's openvino extra, or name an install with --target-python",
+        writes_ir=True,
+    ),
+    "myriad": Runner(
+        "myriad_runner",
+        "OpenVINO's MYRIAD plugin",
+        "point --target-python at a Python 3.9 with openvino==2021.4.2, and install libusb-1.0",
+        writes_ir=True,
+    ),
+}
+
+
 class Device:
-    """A started runner. It loads any number of models, and outlives a crash on one of them.
+    """A started runner. It loads any number of models, and outlives a crash on one of them."""
 
-    With a ``provider`` the runner is ONNX Runtime's, and without one it is OpenVINO's.
-    """
-
-    def __init__(self, child: Child, provider: str | None) -> None:
-        self.title, self.writes_ir = child.title, provider is None
-        self._child, self._keys = child, itertools.count()
-        self._settings = {"provider": provider} if provider else {}
-        trial = {"trial": onnx.parser.parse_model(_TRIAL).SerializeToString()} if provider else {}
+    def __init__(self, child: Child, profile: Profile) -> None:
+        self.title, self._child, self._keys = child.title, child, itertools.count()
+        self._settings, trial = dict[str, Any](), {}
+        if RUNNERS[profile.runner].takes_provider:
+            self._settings = {"provider": profile.provider, "plugin": profile.plugin}
+            self._settings["settings"] = dict(profile.provider_options)
+            trial["trial"] = onnx.parser.parse_model(_TRIAL).SerializeToString()
         started = child.call("start", "starting", **self._settings, **trial)
         self._versions: dict[str, str] = started["versions"]
         self.notes: Sequence[str] = tuple(started["notes"])
@@ -52,10 +82,6 @@ class Device:
 
     def write_ir(self, onnx_path: Path, xml_path: Path) -> None:
         """Write OpenVINO IR, with its weights in the ``.bin`` file of the same stem."""
-        if not self.writes_ir:
-            raise UnsupportedError(
-                f"{self.title} cannot write OpenVINO IR; use --target openvino or --target myriad"
-            )
         paths = {"onnx_path": str(onnx_path), "xml_path": str(xml_path)}
         _call(self._child, "write_ir", "writing IR", **paths)
 
