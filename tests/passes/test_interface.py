@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnxfit
-from tests.importers.tflite.test_reference import counter
+from tests.importers.tflite.reference.test_reference import counter
 from tests.support import normal, proto, run
 
 FLOAT, HALF = 1, 10

@@ -10,7 +10,7 @@ import pytest
 
 import onnxfit
 from onnxfit.targets.installed import ask_child
-from tests.importers.tflite.test_reference import counter
+from tests.importers.tflite.reference.test_reference import counter
 from tests.runtimes.installed import device
 from tests.support import dense_model, normal, save
 

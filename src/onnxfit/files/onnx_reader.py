@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnxfit.errors import GraphError, InputError
 from onnxfit.files import protobuf, soundness
 from onnxfit.files.external import data_file, named_file
-from onnxfit.files.redeclared import mend_redeclared
+from onnxfit.files.redeclared import repair_redeclared
 from onnxfit.files.skeleton import ANNOTATED, Skeleton, local_name, refer
 from onnxfit.graph.scopes import all_graphs
 from onnxfit.graph.tensors import INLINE_BYTES, MappedTensor, SparseTensor
@@ -47,7 +47,7 @@ def read_onnx(path: Path) -> OnnxFile:
         proto = _parse_without_weights(path)
         soundness.check_structure(proto)
         root, paths = Path(path.resolve().anchor), _locate_tensors(proto, path)
-        redeclared = mend_redeclared(proto)
+        redeclared = repair_redeclared(proto)
         return OnnxFile(_to_ir(proto, root), Skeleton(proto, root), paths, redeclared)
     except GraphError:
         raise
@@ -189,7 +189,7 @@ def _to_ir(proto: onnx.ModelProto, root: Path) -> ir.Model:
 def _set_sparse_aside(
     scope: onnx.GraphProto | onnx.FunctionProto, aside: list[onnx.SparseTensorProto]
 ) -> None:
-    def stand_in(dense: onnx.TensorProto, sparse: onnx.SparseTensorProto) -> None:
+    def refer_to(dense: onnx.TensorProto, sparse: onnx.SparseTensorProto) -> None:
         dense.name, dense.data_type = sparse.values.name, sparse.values.data_type
         dense.dims.extend(sparse.dims)
         refer(dense, _OWN_FILE, len(aside), soundness.declared_bytes(dense))
@@ -198,7 +198,7 @@ def _set_sparse_aside(
 
     if isinstance(scope, onnx.GraphProto):
         for sparse in scope.sparse_initializer:
-            stand_in(scope.initializer.add(), sparse)
+            refer_to(scope.initializer.add(), sparse)
     for node in scope.node:
         if (
             node.op_type == "Constant"
@@ -206,7 +206,7 @@ def _set_sparse_aside(
             and node.attribute[0].name == "sparse_value"
         ):
             given = node.attribute[0]
-            stand_in(given.t, given.sparse_tensor)
+            refer_to(given.t, given.sparse_tensor)
             given.name, given.type = "value", onnx.AttributeProto.TENSOR
 
 

@@ -11,7 +11,7 @@ from onnxfit.errors import GraphError
 from onnxfit.files.soundness import scopes
 
 
-def mend_redeclared(proto: onnx.ModelProto) -> list[str]:
+def repair_redeclared(proto: onnx.ModelProto) -> list[str]:
     """Give each value one declaration, and return the names that had several.
 
     The meaning is clear where a declaration repeats the one before, and where the nodes are in

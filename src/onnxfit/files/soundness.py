@@ -158,7 +158,7 @@ def _undefined(scope: Scope, outer: list[set[str]]) -> Iterator[str]:
         defined.update(sparse.values.name for sparse in scope.sparse_initializer)
         results = [port.name for port in scope.output]
         if "" in defined or "" in results:
-            raise InputError("one of its ports or initializers has no name")
+            raise InputError("one of its inputs, outputs or initializers has no name")
     else:
         defined, results = set(scope.input), list(scope.output)
     read, words = set(results), set[str]()

@@ -31,6 +31,7 @@ def read_source(source: object, workspace: Workspace) -> Source:
             case "onnx":
                 return import_onnx(source, workspace)
             case "tflite":
+                import onnxfit.importers.tensorflow.ops  # noqa: F401  # A file may hold these too.
                 from onnxfit.importers.tflite import import_tflite
 
                 return import_tflite(source, workspace)

@@ -129,10 +129,10 @@ class Net:
         path.write_bytes(self.content())
         return path
 
-    def translate(self, extra=None, **options):
+    def translate(self, **options):
         """Return the importer's ``Source``."""
         path = self.save(Path(tempfile.mkdtemp(dir=_lasting_folder()), "net.tflite"))
-        return translate_tflite(path, Options.from_keywords(options), extra)
+        return translate_tflite(path, Options.from_keywords(options))
 
     def litert(self, steps=None, kernels=OPTIMISED):
         """Return LiteRT's outputs at each step. A step is a list of inputs."""

@@ -14,7 +14,11 @@ from tests.importers.tflite.flatbuffer import (
     run_steps,
     schema,
 )
-from tests.importers.tflite.test_reference import counter, quantized_network, saturated_network
+from tests.importers.tflite.reference.test_reference import (
+    counter,
+    quantized_network,
+    saturated_network,
+)
 from tests.support import normal, op_counts
 
 

@@ -87,7 +87,7 @@ def _take_part(model: ir.Model, options: Options) -> None:
     for port in (*inputs, *graph.outputs):
         if port.type is None or port.shape is None:
             raise UsageError(
-                f"the type or rank of {port.name!r} is unknown, so it cannot be a port"
+                f"the type or rank of {port.name!r} is unknown, so the model cannot be cut there"
             )
     remove_unused(model)
     needed = [port for port in graph.inputs if port.uses() or port.is_graph_output()]

@@ -14,8 +14,9 @@ import onnx_ir as ir
 
 from onnxfit.errors import InputError, RunnerError, UnsupportedError, UsageError
 from onnxfit.importers.source import Source, Workspace
-from onnxfit.importers.tensorflow.ports import Selection, choose_ports
+from onnxfit.importers.tensorflow import ops as ops  # Fills the registry.
 from onnxfit.importers.tensorflow.runner import Converted, TensorFlow, TensorFlowReference
+from onnxfit.importers.tensorflow.selection import Selection, choose_tensors
 from onnxfit.importers.tensorflow.sources import Origin, describe, refuse_code
 from onnxfit.importers.tflite.part import Part
 from onnxfit.importers.tflite.schema.reader import read_model
@@ -36,7 +37,7 @@ def import_with(tensorflow: TensorFlow, origin: Origin, workspace: Workspace) ->
     options = workspace.options
     options.progress("loading the model in TensorFlow")
     loaded = _load(tensorflow, origin, options)
-    ports = choose_ports(loaded["signatures"], loaded["nodes"], options)
+    ports = choose_tensors(loaded["signatures"], loaded["nodes"], options)
     ports = _select(tensorflow, origin, ports, options)
     options.progress("converting the TensorFlow graph")
     path = workspace.scratch / "tensorflow.tflite"
@@ -117,7 +118,7 @@ def _translate(
     state = {_unused(f"{name}_out", taken): _unused(f"{name}_in", taken) for name in variables}
     inputs = dict(zip([*ports.inputs, *state.values()], main.inputs, strict=True))
     outputs = dict(zip([*ports.outputs, *state], main.outputs, strict=True))
-    model = translate_part(flatbuffer, Part(0, inputs, outputs, main.operators), {}).model
+    model = translate_part(flatbuffer, Part(0, inputs, outputs, main.operators)).model
     return model, state
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.importers.tflite.metadata import read_metadata
 from onnxfit.importers.tflite.part import Part, choose_part
 from onnxfit.importers.tflite.reference import LiteRtReference
-from onnxfit.importers.tflite.registry import Operation
 from onnxfit.importers.tflite.schema.model import Model
 from onnxfit.importers.tflite.schema.reader import read_model
 from onnxfit.importers.tflite.translation import Translation, translate_part
@@ -24,25 +22,21 @@ def import_tflite(path: Path, workspace: Workspace) -> Source:
         return translate_tflite(path, options)
     # LiteRT starts while the model is being translated.
     litert = workspace.cleanup.enter_context(LiteRt(path.absolute(), options.limits))
-    model = read_model(path)
-    part = choose_part(model, options)
-    translation = translate_part(model, part, {})
-    source = _source(model, part, translation)
+    source, model, part, translation = _translate(path, options)
     source.hold_to(reference := LiteRtReference(litert, model, part, translation, workspace))
     source.notes += reference.notes
     return source
 
 
-def translate_tflite(
-    path: Path, options: Options | None = None, extra: Mapping[str, Operation] | None = None
-) -> Source:
-    """Translate a model, with no reference. ``extra`` adds custom or Flex operators by name."""
+def translate_tflite(path: Path, options: Options | None = None) -> Source:
+    """Translate a model, with no reference."""
+    return _translate(path, options or Options())[0]
+
+
+def _translate(path: Path, options: Options) -> tuple[Source, Model, Part, Translation]:
     model = read_model(path)
-    part = choose_part(model, options or Options())
-    return _source(model, part, translate_part(model, part, extra or {}))
-
-
-def _source(model: Model, part: Part, translation: Translation) -> Source:
+    part = choose_part(model, options)
+    translation = translate_part(model, part)
     quantization = {
         name: (float(tensor.quantization.scale), int(tensor.quantization.zero_point))
         for name, tensor in {**part.inputs, **part.outputs}.items()
@@ -51,4 +45,5 @@ def _source(model: Model, part: Part, translation: Translation) -> Source:
     }
     properties, notes = read_metadata(model, part)
     translation.model.metadata_props.update(properties)
-    return Source(translation.model, "tflite", None, translation.state, quantization, notes)
+    source = Source(translation.model, "tflite", None, translation.state, quantization, notes)
+    return source, model, part, translation

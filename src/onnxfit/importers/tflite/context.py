@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +14,8 @@ from onnxfit.graph.constants import attribute, constant, constant_tensor
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.shapes import dims, rank, static_shape
 from onnxfit.graph.tensors import INLINE_BYTES, Array, derived
-from onnxfit.importers.tflite.schema.model import Operator, Quantization, Tensor
-
-if TYPE_CHECKING:
-    from onnxfit.importers.tflite.translator import Translator
+from onnxfit.importers.tflite.schema.model import Model, Operator, Quantization, Tensor
+from onnxfit.importers.tflite.state import State
 
 Value = ir.Value
 FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
@@ -32,10 +30,26 @@ def settings_of(node: ir.Node) -> dict[str, Any]:
     return {name: given.value for name, given in node.attributes.items()}
 
 
+class Shared(Protocol):
+    """What the operators of one model have in common, which its translator keeps."""
+
+    source: Model
+    model: ir.Model
+    state: State
+    constants: dict[Hashable, Value]
+    memory: dict[Hashable, Any]
+
+    def call(
+        self, graph: ir.Graph, index: int, arguments: Sequence[Any], wanted: Sequence[Tensor] = ()
+    ) -> list[Any]: ...
+
+    def stored(self, b: Context, scope: dict[Tensor, Any], tensor: Tensor) -> Any: ...
+
+
 class Context(Builder):
     """A builder for one operator, which ``operator`` describes."""
 
-    def __init__(self, translator: Translator, graph: ir.Graph, operator: Operator, prefix: str):
+    def __init__(self, translator: Shared, graph: ir.Graph, operator: Operator, prefix: str):
         super().__init__(translator.model, graph, prefix=prefix)
         self.translator, self.operator, self.state = translator, operator, translator.state
 
@@ -92,6 +106,11 @@ class Context(Builder):
             else:
                 pieces.append(self.const(np.ravel(np.asarray(array)), INT64))
         return self.Concat(*pieces, axis=0) if len(pieces) > 1 else pieces[0]
+
+    def pack(self, parts: Sequence[Value], axis: int = 0) -> Value:
+        """Stack values along a new axis."""
+        slices = [self.Unsqueeze(part, [axis]) for part in parts]
+        return self.Concat(*slices, axis=axis) if len(slices) > 1 else slices[0]
 
     def int64(self, value: Value) -> Value:
         """Widen indices or sizes. A constant stays one."""

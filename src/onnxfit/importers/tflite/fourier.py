@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array, derived
+from onnxfit.importers.tflite.context import Context
 
 _LONGEST_MATRIX = 512
 """Up to this length a product with the transform's matrix is faster than ONNX Runtime's DFT."""
@@ -35,16 +36,11 @@ def complex_product(b: Builder, z: ir.Value, w: ir.Value) -> ir.Value:
     return make_complex(b, b.Sub(b.Mul(p, r), b.Mul(q, s)), b.Add(b.Mul(p, s), b.Mul(q, r)))
 
 
-def fft(b: Builder, z: ir.Value, axis: int, length: int | ir.Value | None = None) -> ir.Value:
-    """Transform a complex tensor, cut or padded to a length, along an axis counted from 0."""
-    return _dft(b, z, axis, length)
-
-
 def rfft(b: Builder, x: ir.Value, axis: int, length: int | ir.Value) -> ir.Value:
     """Transform a real tensor's last axis, which is ``axis``, into ``length // 2 + 1`` bins."""
     samples = (dims(x) or [None])[-1]
     if not isinstance(length, int) or samples is None or not _suits_matrix(length):
-        return _dft(b, b.Unsqueeze(x, axes=[-1]), axis, length, onesided=1)
+        return fft(b, b.Unsqueeze(x, axes=[-1]), axis, length, onesided=1)
     if samples > length:
         x, samples = b.Slice(x, starts=[0], ends=[length], axes=[-1]), length
     bins = length // 2 + 1
@@ -52,13 +48,20 @@ def rfft(b: Builder, x: ir.Value, axis: int, length: int | ir.Value) -> ir.Value
     return b.Reshape(b.MatMul(x, b.const(matrix)), [0] * axis + [bins, 2])
 
 
-def _dft(
-    b: Builder, x: ir.Value, axis: int, length: int | ir.Value | None, **settings: int
+def fft(
+    b: Builder, x: ir.Value, axis: int, length: int | ir.Value | None = None, **settings: int
 ) -> ir.Value:
+    """Transform a complex tensor, cut or padded to a length, along an axis counted from 0."""
     z = b.DFT(x, np.int64(length) if isinstance(length, int) else length, axis=axis, **settings)
     if z.shape is None and x.shape is not None:  # Inference gives up on a computed length.
         z.shape = ir.Shape([*x.shape[:axis], None, *x.shape[axis + 1 : -1], 2])
     return z
+
+
+def transform_lengths(b: Context, lengths: ir.Value, count: int) -> list[int | ir.Value]:
+    if (known := b.array(lengths)) is not None:
+        return list(known.tolist())
+    return [b.Gather(b.int64(lengths), np.int64(index)) for index in range(count)]
 
 
 def _part(b: Builder, z: ir.Value, index: int) -> ir.Value:

@@ -15,6 +15,9 @@ result to its tensor's type.
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -55,6 +58,11 @@ COMPLEX: dict[str, Operation] = {}
 """Takes the place of ``BUILTINS`` for an operator with a complex input or output."""
 
 
+def find_operation(operator: Operator) -> Operation | None:
+    builtins = COMPLEX if operator.is_complex else BUILTINS
+    return (CUSTOM if operator.is_custom else builtins).get(operator.name)
+
+
 def builtin(*names: str, stored: bool = False, opset: int = 0) -> Callable[[F], F]:
     """Register a function for builtin operators."""
     return _register(BUILTINS, names, stored, opset)
@@ -77,6 +85,12 @@ def renames(table: Mapping[str, str]) -> None:
         return Operation(lambda b, *inputs: b.op(op_type, *inputs))
 
     BUILTINS.update({name: renamed(op_type) for name, op_type in table.items()})
+
+
+def register_package(name: str) -> None:
+    """Import each module of a package, for the operators that it registers."""
+    for module in pkgutil.iter_modules(sys.modules[name].__path__):
+        importlib.import_module(f"{name}.{module.name}")
 
 
 def flexbuffer_map(content: bytes) -> Mapping[str, Any]:

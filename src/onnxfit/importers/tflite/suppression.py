@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -26,14 +28,8 @@ def suppress(
 
 
 def suppress_softly(
-    b: Context,
-    boxes: Value,
-    scores: Value,
-    most: Value,
-    overlap: Value,
-    least_score: Value,
-    sigma: Value,
-) -> tuple[Value, Value]:
+    b: Context, boxes: Value, scores: Value, limits: Sequence[Value], sigma: Value
+) -> Sequence[Value]:
     """As ``suppress``, but each kept box also lowers its neighbours' scores, which are returned.
 
     The factor is ``exp(-IoU^2 / (2 sigma))``, or 1 if ``sigma`` is 0.
@@ -42,6 +38,25 @@ def suppress_softly(
     low, high = b.Min(first, second), b.Max(first, second)
     areas = b.ReduceProd(b.Sub(high, low), axes=[1], keepdims=0)
     rate = b.Where(b.Greater(sigma, 0), b.Div(-0.5, sigma), 0)
+
+    def overlaps(body: Context, best: Value) -> Value:
+        top, bottom = body.Max(low, body.Gather(low, best)), body.Min(high, body.Gather(high, best))
+        shared = body.ReduceProd(body.Relu(body.Sub(bottom, top)), axes=[1], keepdims=0)
+        union = body.Sub(body.Add(areas, body.Gather(areas, best)), shared)
+        return body.Where(body.Greater(shared, 0), body.Div(shared, union), 0)
+
+    return suppress_in_rounds(b, overlaps, scores, limits, rate)
+
+
+def suppress_in_rounds(
+    b: Context,
+    overlaps: Callable[[Context, Value], Value],
+    scores: Value,
+    limits: Sequence[Value],
+    rate: Value | None = None,
+) -> Sequence[Value]:
+    """Keep one box in each round of a Loop. ``overlaps`` compares that box with all."""
+    most, overlap, least_score = limits
     positions = b.Range(0, b.Size(scores), 1)
 
     def has_candidate(scope: Context, remaining: Value) -> Value:
@@ -51,13 +66,10 @@ def suppress_softly(
     body = b.nested("round")
     body.parameter(ir.TensorType(INT64), [])
     body.parameter(ir.TensorType(BOOL), [])
-    current = body.parameter(ir.TensorType(FLOAT), [None])
-    best = body.ArgMax(current, keepdims=0)
-    sides = body.Sub(body.Min(high, body.Gather(high, best)), body.Max(low, body.Gather(low, best)))
-    shared = body.ReduceProd(body.Relu(sides), axes=[1], keepdims=0)
-    union = body.Sub(body.Add(areas, body.Gather(areas, best)), shared)
-    iou = body.Where(body.Greater(shared, 0), body.Div(shared, union), 0)
-    lowered = body.Mul(current, body.Exp(body.Mul(body.Mul(iou, iou), rate)))
+    lowered = current = body.parameter(ir.TensorType(FLOAT), [None])
+    iou = overlaps(body, best := body.ArgMax(current, keepdims=0))
+    if rate:
+        lowered = body.Mul(current, body.Exp(body.Mul(body.Mul(iou, iou), rate)))
     is_live = body.Greater(current, least_score)
     is_out = body.Or(body.Greater(iou, overlap), body.Equal(positions, best))
     remaining = body.Where(body.And(is_live, body.Not(is_out)), lowered, least_score)
@@ -67,7 +79,7 @@ def suppress_softly(
     loop = b.node("Loop", rounds, start, scores, body=body.close(results), outputs=3)
     for value, dtype in zip(loop.outputs, (FLOAT, INT64, FLOAT), strict=True):
         value.type, value.shape = ir.TensorType(dtype), ir.Shape([None])
-    return loop.outputs[1], loop.outputs[2]
+    return loop.outputs[1:]
 
 
 def pad_rows(b: Context, x: Value, count: Value | int) -> Value:

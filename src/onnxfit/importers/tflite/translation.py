@@ -17,9 +17,10 @@ from onnxfit.graph.tensors import Array
 from onnxfit.importers.source import IMPORT_OPSET
 from onnxfit.importers.tflite.context import Context, Value
 from onnxfit.importers.tflite.part import Part, called_operators
-from onnxfit.importers.tflite.registry import Operation
+from onnxfit.importers.tflite.recurrent.loops import fuse_recurrent_loops
+from onnxfit.importers.tflite.registry import find_operation
 from onnxfit.importers.tflite.schema.model import Model, Operator, Tensor
-from onnxfit.importers.tflite.translator import Scope, Translator, find_operation, is_complex
+from onnxfit.importers.tflite.translator import Scope, Translator
 from onnxfit.runtimes.session import Feed, Session
 
 _TYPE_OPSETS = {"INT4": 21, "UINT4": 21, "INT2": 25, "FLOAT8_E4M3FN": 19, "FLOAT8_E5M2": 19}
@@ -47,10 +48,10 @@ class Translation:
             yield outputs
 
 
-def translate_part(source: Model, part: Part, extra: Mapping[str, Operation]) -> Translation:
+def translate_part(source: Model, part: Part) -> Translation:
     operators = called_operators(source, part.operators)
-    _refuse_missing(operators, extra)
-    opset = _opset(operators, extra)
+    _refuse_missing(operators)
+    opset = _opset(operators)
     graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=source.path.stem or "main")
     version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model = ir.Model(graph, ir_version=version, producer_name="onnxfit")
@@ -58,14 +59,14 @@ def translate_part(source: Model, part: Part, extra: Mapping[str, Operation]) ->
         fresh_name(model, name)  # Reserved, so that nothing inside takes it.
     scope = _add_inputs(graph, part.inputs)
     given = dict(scope)
-    translator = Translator(source, model, extra)
+    translator = Translator(source, model)
     for operator in part.operators:
         translator.run(graph, [operator], scope)
         # An operator with several outputs may also compute one that --inputs replaces.
         scope.update((tensor, given[tensor]) for tensor in operator.outputs if tensor in given)
     b = translator.context(graph, "output")
     for name, tensor in part.outputs.items():
-        _check_port(name, tensor)
+        _require_onnx_type(name, tensor)
         _add_output(b, name, translator.stored(b, scope, tensor))
     state = {}
     for key, port in translator.state.ports.items():
@@ -74,6 +75,7 @@ def translate_part(source: Model, part: Part, extra: Mapping[str, Operation]) ->
         graph.outputs[-1].shape = port.shape
         state[name] = name_of(port)
     remove_unused(model)
+    fuse_recurrent_loops(model, translator.before)
     fresh = {name_of(port): _zeros(port) for port in translator.state.ports.values()}
     return Translation(model, state, fresh)
 
@@ -84,7 +86,7 @@ def _zeros(port: Value) -> Array:
     return np.broadcast_to(np.zeros((), port.dtype.numpy()), shape)
 
 
-def _refuse_missing(operators: Sequence[Operator], extra: Mapping[str, Operation]) -> None:
+def _refuse_missing(operators: Sequence[Operator]) -> None:
     missing = set()
     for operator in operators:
         if operator.name in _COMPILED_FOR:
@@ -92,8 +94,8 @@ def _refuse_missing(operators: Sequence[Operator], extra: Mapping[str, Operation
                 f"the model is compiled for {_COMPILED_FOR[operator.name]}, and its layers are"
                 " machine code for that device. Convert the .tflite file that it was compiled from"
             )
-        if find_operation(operator, extra) is None:
-            is_variant = not operator.is_custom and is_complex(operator)
+        if find_operation(operator) is None:
+            is_variant = not operator.is_custom and operator.is_complex
             missing.add(f"{operator.name} on complex numbers" if is_variant else operator.name)
     if missing:
         raise UnsupportedError(
@@ -102,10 +104,10 @@ def _refuse_missing(operators: Sequence[Operator], extra: Mapping[str, Operation
         )
 
 
-def _opset(operators: Sequence[Operator], extra: Mapping[str, Operation]) -> int:
+def _opset(operators: Sequence[Operator]) -> int:
     needed = {IMPORT_OPSET}
     for operator in operators:
-        if operation := find_operation(operator, extra):
+        if operation := find_operation(operator):
             needed.add(operation.opset)
         # The recurrent operators decode their own weights and state.
         is_recurrent = any(tensor and tensor.is_variable for tensor in operator.inputs)
@@ -117,10 +119,10 @@ def _opset(operators: Sequence[Operator], extra: Mapping[str, Operation]) -> int
     return max(needed)
 
 
-def _check_port(name: str, tensor: Tensor) -> None:
+def _require_onnx_type(name: str, tensor: Tensor) -> None:
     if tensor.dtype is ir.DataType.UNDEFINED:
         raise UnsupportedError(
-            f"the port {name} is a {tensor.type.lower()}, which ONNX has no type for;"
+            f"{name} is a {tensor.type.lower()}, which ONNX has no type for;"
             " choose others with --inputs and --outputs"
         )
 
@@ -131,7 +133,7 @@ def _add_inputs(graph: ir.Graph, ports: Mapping[str, Tensor]) -> Scope:
     one_batch = sum(sizes[:1] == (None,) for sizes in shapes.values()) == 1
     scope: Scope = {}
     for name, tensor in ports.items():
-        _check_port(name, tensor)
+        _require_onnx_type(name, tensor)
         labels = [f"{name}_dim{axis}" for axis in range(len(shapes[name]))]
         if one_batch and labels:
             labels[0] = "batch"

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfit.errors import InputError, UnsupportedError
+from onnxfit.graph.names import name_of
+from onnxfit.graph.scopes import owner
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import MappedTensor
-from onnxfit.importers.tensorflow import ops as flex  # noqa: F401  # This and the next fill the registry.
-from onnxfit.importers.tflite import ops as ops
+from onnxfit.importers.tflite import ops as ops  # Fills the registry.
 from onnxfit.importers.tflite.context import ACTIVATION_RANGES, FLOAT, Context, Value, settings_of
-from onnxfit.importers.tflite.registry import BUILTINS, COMPLEX, CUSTOM, Operation
+from onnxfit.importers.tflite.registry import Operation, find_operation
 from onnxfit.importers.tflite.schema.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.state import State
 
@@ -30,21 +31,11 @@ Scope = dict[Tensor, Any]
 """Each tensor's stored value. For a resource or a variant, whatever its operators agree on."""
 
 
-def find_operation(operator: Operator, extra: Mapping[str, Operation]) -> Operation | None:
-    if operator.is_custom:
-        return extra.get(operator.name) or CUSTOM.get(operator.name)
-    return (COMPLEX if is_complex(operator) else BUILTINS).get(operator.name)
-
-
-def is_complex(operator: Operator) -> bool:
-    return any(tensor and tensor.is_complex for tensor in (*operator.inputs, *operator.outputs))
-
-
 class Translator:
     """Builds one ONNX model from one TFLite file."""
 
-    def __init__(self, source: Model, model: ir.Model, extra: Mapping[str, Operation]) -> None:
-        self.source, self.model, self._extra = source, model, extra
+    def __init__(self, source: Model, model: ir.Model) -> None:
+        self.source, self.model = source, model
         self.state = State(model)
         self.constants: dict[Hashable, Value] = {}
         self.memory: dict[Hashable, Any] = {}
@@ -68,6 +59,11 @@ class Translator:
     def context(self, graph: ir.Graph, prefix: str) -> Context:
         """Return a builder for nodes that belong to no operator."""
         return Context(self, graph, Operator(prefix, (), ()), prefix)
+
+    def before(self, node: ir.Node) -> Context:
+        b = self.context(owner(node), name_of(node))
+        b.before = node
+        return b
 
     def run(self, graph: ir.Graph, operators: Sequence[Operator], scope: Scope) -> None:
         """Translate operators in order, adding their results to the scope."""
@@ -113,7 +109,7 @@ class Translator:
 
     def _translate(self, b: Context, scope: Scope) -> None:
         operator = b.operator
-        operation = find_operation(operator, self._extra)
+        operation = find_operation(operator)
         if operation is None:
             raise UnsupportedError(f"the operator {operator.name} is not supported")
         inputs = [

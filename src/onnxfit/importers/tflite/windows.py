@@ -41,10 +41,17 @@ def padded(
     # ONNX Runtime refuses auto_pad with dilation, and lets it go negative under a small window.
     if not is_dilated and all(map(int.__ge__, extents, strides)):
         return x, attributes | {"auto_pad": "SAME_UPPER"}
-    last = b.Mod(b.Sub(b.sizes(x, 2), 1), list(strides))
+    before, after = same_padding(b, b.sizes(x, 2), extents, strides)
+    return b.Pad(x, b.vector([0, 0], before, [0, 0], after), fill), attributes
+
+
+def same_padding(
+    b: Context, sizes: Value, extents: Sequence[int], strides: Sequence[int]
+) -> tuple[Value, Value]:
+    """Return what SAME puts before and after some axes, from their sizes at run time."""
+    last = b.Mod(b.Sub(sizes, 1), list(strides))
     total = b.Max(b.Sub([extent - 1 for extent in extents], last), 0)
-    before = b.Div(total, 2)
-    return b.Pad(x, b.vector([0, 0], before, [0, 0], b.Sub(total, before)), fill), attributes
+    return (before := b.Div(total, 2)), b.Sub(total, before)
 
 
 def transposed_convolution(

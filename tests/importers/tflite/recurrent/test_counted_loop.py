@@ -121,12 +121,13 @@ def layer(
 )
 def test_a_keras_layer_becomes_one_node(cell, rounds, is_fed, spelling, weights):
     counts = layer(cell, rounds=rounds, is_fed=is_fed, spelling=spelling, weights=weights)
-    assert (counts[cell.__name__.upper()], counts["Loop"]) == (1, 0)
+    is_fused = bool(rounds and not is_fed)  # ONNX Runtime's LSTM aborts on no steps.
+    assert (counts[cell.__name__.upper()], counts["Loop"]) == (is_fused, not is_fused)
 
 
-@given(st.permutations(range(4)))
-def test_gates_may_come_in_any_order(order):
-    assert layer(lambda *operands: lstm(*operands, order=order))["LSTM"] == 1
+@given(st.lists(st.integers(0, 3), min_size=4, max_size=4), st.sampled_from(["TANH", "RELU"]))
+def test_gates_may_come_in_any_order(order, last):
+    assert layer(lambda *operands: lstm(*operands, order=order, last=last))["LSTM"] == 1
 
 
 @pytest.mark.parametrize("spelling", ["slices", "update"])
@@ -134,8 +135,7 @@ def test_gates_may_come_in_any_order(order):
 @pytest.mark.parametrize(
     "cell",
     [
-        lambda *operands: lstm(*operands, last="RELU"),
-        lambda *operands: lstm(*operands, order=(0, 0, 2, 3)),
+        lambda *operands: lstm(*operands, last="SIN"),
         lambda *operands: gru(*operands, one=2.0),
     ],
 )

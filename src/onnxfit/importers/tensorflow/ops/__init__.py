@@ -3,24 +3,6 @@
 Importing the modules fills the registry. Keyword-only parameters are the node's attributes.
 """
 
-from onnxfit.importers.tensorflow.ops import (
-    arithmetic,
-    builtins,
-    detection,
-    images,
-    lists,
-    recurrent,
-    signals,
-    windows,
-)
+from onnxfit.importers.tflite.registry import register_package
 
-__all__ = [
-    "arithmetic",
-    "builtins",
-    "detection",
-    "images",
-    "lists",
-    "recurrent",
-    "signals",
-    "windows",
-]
+register_package(__name__)

@@ -7,10 +7,10 @@ from typing import Any
 
 from onnxfit.importers.tensorflow.ops.attributes import flex, read_attributes
 from onnxfit.importers.tflite.context import Context, Value
-from onnxfit.importers.tflite.registry import BUILTINS, COMPLEX
+from onnxfit.importers.tflite.registry import find_operation
 
 # These take the same inputs as the builtin, and name their attributes as it does its options.
-_TWINS = {
+_AS_BUILTIN = {
     "Abs": "ABS",
     "Add": "ADD",
     "AddN": "ADD_N",
@@ -70,19 +70,16 @@ _TWINS = {
 def as_builtin(b: Context, name: str, *inputs: Value, **options: Any) -> Any:
     """Translate this operator as the builtin of that name."""
     operator = replace(b.operator, name=name, options=options, is_custom=False, custom_options=b"")
-    is_complex = any(
-        tensor and tensor.is_complex for tensor in (*operator.inputs, *operator.outputs)
-    )
-    operation = (COMPLEX if is_complex else BUILTINS).get(name)
+    operation = find_operation(operator)
     if operation is None:
         raise b.unsupported("on complex numbers")
-    twin = Context(b.translator, b.graph, operator, b.prefix)
-    return operation.function(twin, *inputs, **operation.options(operator))
+    inner = Context(b.translator, b.graph, operator, b.prefix)
+    return operation.function(inner, *inputs, **operation.options(operator))
 
 
-@flex(*_TWINS)
-def twin(b: Context, *inputs: Value, custom_options: bytes) -> Any:
-    name = _TWINS[b.operator.name.removeprefix("Flex")]
+@flex(*_AS_BUILTIN)
+def same_as_builtin(b: Context, *inputs: Value, custom_options: bytes) -> Any:
+    name = _AS_BUILTIN[b.operator.name.removeprefix("Flex")]
     return as_builtin(b, name, *inputs, **read_attributes(custom_options))
 
 

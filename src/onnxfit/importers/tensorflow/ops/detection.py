@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxfit.importers.tensorflow.ops.attributes import flex
-from onnxfit.importers.tflite.context import BOOL, FLOAT, INT64, Context, Value
-from onnxfit.importers.tflite.suppression import pad_rows, suppress, suppress_softly
+from onnxfit.importers.tflite.context import FLOAT, INT64, Context, Value
+from onnxfit.importers.tflite.suppression import (
+    pad_rows,
+    suppress,
+    suppress_in_rounds,
+    suppress_softly,
+)
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -44,7 +48,7 @@ def counted(
     if sigma is not None and ((width := b.array(sigma)) is None or width.any()):
         # Soft suppression drops no box outright.
         overlap = b.Where(b.Greater(sigma, 0), 1.0, overlap)
-        found = list(suppress_softly(b, boxes, scores, most, overlap, least_score, sigma))
+        found = list(suppress_softly(b, boxes, scores, [most, overlap, least_score], sigma))
     else:
         kept = suppress(b, boxes, scores, most, overlap, least_score)
         found = [kept] if sigma is None else [kept, b.Gather(scores, kept)]
@@ -53,26 +57,11 @@ def counted(
 
 
 @flex("NonMaxSuppressionWithOverlaps")
-def with_overlaps(
-    b: Context, overlaps: Value, scores: Value, most: Value, overlap: Value, least_score: Value
-) -> Value:
-    def has_candidate(scope: Context, remaining: Value) -> Value:
-        best = scope.ReduceMax(scope.Concat(remaining, [-np.inf], axis=0), keepdims=0)
-        return scope.Greater(best, least_score)
+def with_overlaps(b: Context, overlaps: Value, scores: Value, *limits: Value) -> Value:
+    def column(body: Context, best: Value) -> Value:
+        return body.Gather(overlaps, best, axis=1)
 
-    body = b.nested("round")
-    body.parameter(ir.TensorType(INT64), [])
-    body.parameter(ir.TensorType(BOOL), [])
-    current = body.parameter(ir.TensorType(FLOAT), [None])
-    best = body.ArgMax(current, keepdims=0)
-    is_best = body.Equal(b.Range(0, b.Size(scores), 1), best)
-    is_out = body.Or(is_best, body.Greater(body.Gather(overlaps, best, axis=1), overlap))
-    remaining = body.Where(is_out, least_score, current)
-    graph = body.close([has_candidate(body, remaining), remaining, best])
-    loop = b.node("Loop", b.int64(most), has_candidate(b, scores), scores, body=graph, outputs=2)
-    for value, dtype in zip(loop.outputs, (FLOAT, INT64), strict=True):
-        value.type, value.shape = ir.TensorType(dtype), ir.Shape([None])
-    return loop.outputs[1]
+    return suppress_in_rounds(b, column, scores, limits)[0]
 
 
 @flex("CombinedNonMaxSuppression")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxfit.graph.constants import scalar
 from onnxfit.graph.shapes import dims
 from onnxfit.importers.tensorflow.ops.attributes import data_type, flex
 from onnxfit.importers.tflite.context import Context, Value
@@ -69,6 +70,8 @@ def set_item(
     *,
     resize_if_index_out_of_bounds: bool = False,
 ) -> Value:
+    if (dims(items) or [])[:1] == [1] and scalar(index) == 0:  # Keras's last output.
+        return b.Unsqueeze(item, [0])
     position = b.vector(index)
     items = _fitted(b, items, b.sizes(item))
     if resize_if_index_out_of_bounds:

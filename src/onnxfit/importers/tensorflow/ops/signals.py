@@ -15,6 +15,7 @@ from onnxfit.importers.tflite.fourier import (
     make_complex,
     real_part,
     rfft,
+    transform_lengths,
 )
 from onnxfit.importers.tflite.ops.complex_numbers import magnitude
 from onnxfit.importers.tflite.ops.elementwise import atan2
@@ -111,48 +112,30 @@ def _axes(b: Context, rank: int) -> range:
     return range(rank - (int(b.operator.name[-2]) if b.operator.name.endswith("D") else 1), rank)
 
 
-def _lengths(b: Context, lengths: Value, count: int) -> list[int | Value]:
-    if (known := b.array(lengths)) is not None:
-        return list(known.tolist())
-    return [b.Gather(b.int64(lengths), np.int64(index)) for index in range(count)]
-
-
-def _inverse(b: Context, z: Value, axis: int, length: int | Value | None = None) -> Value:
-    size = np.int64(length) if isinstance(length, int) else length
-    return _ranked(b.DFT(z, size, axis=axis, inverse=1), b.rank(z))
-
-
-def _ranked(z: Value, rank: int) -> Value:
-    """Inference gives up on a transform whose length is computed at run time."""
-    if z.shape is None:
-        z.shape = ir.Shape([*[None] * (rank - 1), 2])
-    return z
-
-
 @flex("FFT", "FFT2D", "FFT3D", "IFFT", "IFFT2D", "IFFT3D")
 def complex_transform(b: Context, z: Value) -> Value:
-    transform = _inverse if "IFFT" in b.operator.name else fft
+    settings = {"inverse": 1} if "IFFT" in b.operator.name else {}
     for axis in _axes(b, b.rank(z) - 1):
-        z = transform(b, z, axis)
+        z = fft(b, z, axis, None, **settings)
     return z
 
 
 @flex("RFFT", "RFFT2D", "RFFT3D")
 def real_transform(b: Context, x: Value, lengths: Value) -> Value:
     *outer, last = axes = _axes(b, b.rank(x))
-    sizes = _lengths(b, lengths, len(axes))
+    sizes = transform_lengths(b, lengths, len(axes))
     z = rfft(b, x, last, sizes[-1])
     for axis, length in zip(outer, sizes, strict=False):
         z = fft(b, z, axis, length)
-    return _ranked(z, b.rank(x) + 1)
+    return z
 
 
 @flex("IRFFT", "IRFFT2D", "IRFFT3D")
 def inverse_real_transform(b: Context, z: Value, lengths: Value) -> Value:
     *outer, last = axes = _axes(b, b.rank(z) - 1)
-    *sizes, length = _lengths(b, lengths, len(axes))
+    *sizes, length = transform_lengths(b, lengths, len(axes))
     for axis, size in zip(outer, sizes, strict=True):
-        z = _inverse(b, z, axis, size)
+        z = fft(b, z, axis, size, inverse=1)
     bins = b.dims(z)[last]
     if isinstance(length, int) and length <= _LONGEST_MATRIX and bins and z.dtype == FLOAT:
         matrix = derived(
@@ -164,7 +147,7 @@ def inverse_real_transform(b: Context, z: Value, lengths: Value) -> Value:
     twice = b.Mul(b.Range(0, b.Squeeze(b.sizes(z, last, last + 1)), 1), 2)
     counts = b.Add(b.Sign(b.Sub(size, twice)), b.Sign(twice))
     weights = b.Unsqueeze(b.Relu(b.Cast(counts, to=z.dtype)), axes=[1])
-    return real_part(b, _inverse(b, b.Mul(z, weights), last, length))
+    return real_part(b, fft(b, b.Mul(z, weights), last, length, inverse=1))
 
 
 def _inverse_matrix(bins: int, length: int) -> Array:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from onnxfit.importers.tensorflow.ops.attributes import flex
 from onnxfit.importers.tflite.context import Context, Value
-from onnxfit.importers.tflite.ops.pooling import average
-from onnxfit.importers.tflite.windows import padded
+from onnxfit.importers.tflite.ops.pooling import average, largest
+from onnxfit.importers.tflite.windows import same_padding
 
 
 @flex("MaxPool3D", "AvgPool3D")
@@ -25,11 +22,8 @@ def pool_3d(
 ) -> Value:
     if data_format != "NDHWC" or {*ksize[::4], *strides[::4]} != {1}:
         raise b.unsupported("across the first or last axis")
-    x, window = b.channels_first(x), (padding, ksize[1:4], strides[1:4])
-    if b.operator.name == "FlexAvgPool3D":
-        return b.channels_last(average(b, x, *window))
-    x, attributes = padded(b, x, *window, fill=-math.inf)
-    return b.channels_last(b.MaxPool(x, **attributes))
+    pool = average if b.operator.name == "FlexAvgPool3D" else largest
+    return b.channels_last(pool(b, b.channels_first(x), padding, ksize[1:4], strides[1:4]))
 
 
 @flex("ExtractImagePatches")
@@ -45,16 +39,11 @@ def patches(
     """Each patch is its rows, then columns, then channels, along the last axis."""
     (channels,) = b.fixed_dims(images, 3)
     for axis in (2, 1):  # The second pass moves an axis that the first has not touched.
-        size = b.Squeeze(b.sizes(images, axis, axis + 1))
         extent, stride = (ksizes[axis] - 1) * rates[axis] + 1, strides[axis]
         if padding == "SAME":
-            total = b.Max(b.Sub(extent - 1, b.Mod(b.Sub(size, 1), stride)), 0)
-            before = b.Div(total, 2)
-            amounts = b.vector(before, b.Sub(total, before))
-            images, size = (
-                b.Pad(images, amounts, axes=np.array([axis], np.int64)),
-                b.Add(size, total),
-            )
+            amounts = same_padding(b, b.sizes(images, axis, axis + 1), [extent], [stride])
+            images = b.Pad(images, b.vector(*amounts), axes=b.vector(axis))
+        size = b.Squeeze(b.sizes(images, axis, axis + 1))
         starts = b.Unsqueeze(b.Range(0, b.Sub(size, extent - 1), stride), axes=[1])
         images = b.Gather(images, b.Add(starts, list(range(0, extent, rates[axis]))), axis=axis)
     grouped = b.Transpose(images, perm=[0, 1, 3, 2, 4, 5])

@@ -1,5 +1,5 @@
 """The TensorFlow runner: it loads a model, converts it to TFLite, and runs it as the reference.
 
 Every kind of source becomes one ``Program``. A copy of that is checked (``safety``), frozen
-(``freeze``), rid of its LSTM and GRU loops (``recurrent``) and converted (``lite``).
+(``freeze``) and converted (``converter``).
 """

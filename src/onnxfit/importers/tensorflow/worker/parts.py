@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from .freeze import origin
-from .programs import Ports, Program
+from .programs import Program, Tensors
 from .scopes import (
     Node,
     Scope,
@@ -28,7 +28,7 @@ _BROADCASTING = frozenset(
 
 
 class Part:
-    def __init__(self, program: Program, inputs: Ports, outputs: Ports, whole: bool) -> None:
+    def __init__(self, program: Program, inputs: Tensors, outputs: Tensors, whole: bool) -> None:
         """Unless the part is ``whole``, the inputs that its outputs do not need are left out."""
         self.program, self.outputs = program, outputs
         self._roots = [*outputs.values(), *(f"^{name}" for name in program.effects)]

@@ -28,7 +28,7 @@ from .scopes import (
 )
 from .tracing import SIGNATURE
 
-Ports = dict[str, str]
+Tensors = dict[str, str]
 """Tensors by port name."""
 _Key = tuple[bytes, bytes, int]
 """Where a variable is in a checkpoint: its name, its slice and its type."""
@@ -44,7 +44,7 @@ class DamagedWeights(Exception):
 @dataclass
 class Program:
     graph: Any
-    signatures: dict[str, tuple[Ports, Ports]]
+    signatures: dict[str, tuple[Tensors, Tensors]]
     values: dict[str, Any] = field(default_factory=dict)
     effects: Sequence[str] = ()
     """Nodes that run on each call, although no output reads them."""
@@ -125,7 +125,7 @@ class SavedProgram(Program):
         return found
 
 
-def _ports(tensors: Mapping[str, Any]) -> Ports:
+def _ports(tensors: Mapping[str, Any]) -> Tensors:
     """A signature has no order, so sort it, with ``output_2`` before ``output_10``."""
 
     def order(name: str) -> tuple[str, int, str]:
@@ -186,7 +186,7 @@ def _count_results(node: Node, library: Library) -> int:
 
 
 def from_trace(
-    graph: bytes, inputs: Ports, outputs: Ports, effects: list[str], values: dict[str, Any]
+    graph: bytes, inputs: Tensors, outputs: Tensors, effects: list[str], values: dict[str, Any]
 ) -> Program:
     parsed = tf.compat.v1.GraphDef.FromString(graph)
     return Program(parsed, {SIGNATURE: (inputs, outputs)}, values, effects)

@@ -11,11 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from . import keras_files, programs
+from .converter import to_flatbuffer
 from .freeze import Freezer, Unconvertible
-from .lite import to_flatbuffer
 from .parts import Part, assume_scalars, dropout_settings
-from .programs import Ports, Program
-from .recurrent import fuse_recurrent_loops
+from .programs import Program, Tensors
 from .reference import Reference
 from .safety import is_unsafe, may_be_unsafe
 from .scopes import definition
@@ -55,7 +54,7 @@ class Service:
             "versions": self._versions,
         }
 
-    def select(self, inputs: Ports, outputs: Ports, whole: bool) -> dict[str, list[str]]:
+    def select(self, inputs: Tensors, outputs: Tensors, whole: bool) -> dict[str, list[str]]:
         """Choose the part to convert, and return what stands in its way."""
         part = self._part = Part(self._program, inputs, outputs, whole)
         self._reference = None
@@ -92,7 +91,6 @@ class Service:
             if scope.shape(tensor).rank == 0
         }
         narrow = widen(scope)
-        fuse_recurrent_loops(scope)
         path.write_bytes(to_flatbuffer(scope, self._program.graph.versions.producer))
         return {
             "state": list(freezer.state),

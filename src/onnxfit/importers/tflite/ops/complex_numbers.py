@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from onnxfit.importers.tflite.context import BOOL, Context, Value
 from onnxfit.importers.tflite.fourier import (
     complex_product,
@@ -14,6 +12,7 @@ from onnxfit.importers.tflite.fourier import (
     make_complex,
     real_part,
     rfft,
+    transform_lengths,
 )
 from onnxfit.importers.tflite.registry import BUILTINS, complex_builtin
 
@@ -48,11 +47,7 @@ def cast(b: Context, x: Value) -> Value:
 @complex_builtin("RFFT2D")
 def rfft2d(b: Context, x: Value, lengths: Value) -> Value:
     """The converter writes a one-dimensional transform as this, with a height of 1."""
-    last, known = b.rank(x) - 1, b.array(lengths)
-    height, width = (
-        b.Gather(b.int64(lengths), np.int64(axis)) if known is None else int(known[axis])
-        for axis in (0, 1)
-    )
+    last, (height, width) = b.rank(x) - 1, transform_lengths(b, lengths, 2)
     rows = rfft(b, x, last, width)
     return rows if height == 1 == b.dims(x)[-2] else fft(b, rows, last - 1, height)
 

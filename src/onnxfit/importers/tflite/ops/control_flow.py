@@ -13,7 +13,6 @@ from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims
 from onnxfit.importers.tflite.context import BOOL, FLOAT, INT64, Context, Value
 from onnxfit.importers.tflite.recurrent.counted_loop import CountedLoop, with_unset_items
-from onnxfit.importers.tflite.recurrent.loop_cells import as_one_node
 from onnxfit.importers.tflite.registry import builtin, complex_builtin
 from onnxfit.importers.tflite.schema.model import Tensor
 from onnxfit.importers.tflite.variables import Variables
@@ -68,8 +67,6 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
     slots = [*_changed_slots(b, inputs), *_reset_variable_tensors(b)]
     subgraphs = b.translator.source.subgraphs
     counted = CountedLoop(subgraphs[body_subgraph_index], subgraphs[cond_subgraph_index], inputs)
-    if not slots and (fused := as_one_node(b, counted, inputs)):
-        return fused
     rounds, lists = counted.rounds(b), counted.lists()
     goes_on = b.reshape(b.call(cond_subgraph_index, inputs)[0], []) if rounds is None else None
     values, before = [*inputs, *(b.state.current[key] for key in slots)], dict(b.state.current)
@@ -115,7 +112,7 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
     count = scalar(rounds)
     for position, item, value in zip(lists, items, node.outputs[len(carried) :], strict=True):
         _described(value, item.type, [None if count is None else int(count), *b.dims(item)])
-        values[position] = with_unset_items(b, value, values[position])
+        values[position] = with_unset_items(b, value, values[position], rounds)
     return _keep_state(b, slots, values)
 
 

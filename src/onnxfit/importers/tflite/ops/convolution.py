@@ -19,46 +19,26 @@ from onnxfit.importers.tflite.registry import builtin
 from onnxfit.importers.tflite.schema.model import Quantization
 from onnxfit.importers.tflite.windows import padded, transposed_convolution
 
+_WEIGHT_AXES = {
+    "CONV_2D": [0, 3, 1, 2],
+    "DEPTHWISE_CONV_2D": [3, 0, 1, 2],
+    "CONV_3D": [4, 3, 0, 1, 2],
+}
+"""Where each operator's weights have ONNX's axes: out, in, and the window's."""
 
-@builtin("CONV_2D", "DEPTHWISE_CONV_2D")
-def conv_2d(
-    b: Context,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    padding: str,
-    stride_h: int,
-    stride_w: int,
-    dilation_h_factor: int,
-    dilation_w_factor: int,
+
+@builtin(*_WEIGHT_AXES)
+def convolution(
+    b: Context, x: Value, weights: Value, bias: Value | None = None, *, padding: str
 ) -> Value:
-    """Weights are [out, height, width, in], or [1, height, width, out] if depthwise."""
-    perm = [0, 3, 1, 2] if b.operator.name == "CONV_2D" else [3, 0, 1, 2]
-    strides, dilations = [stride_h, stride_w], [dilation_h_factor, dilation_w_factor]
-    weights = b.transpose(_real_weights(b, weights), perm)
-    return _convolve(b, x, weights, bias, padding, strides, dilations)
-
-
-@builtin("CONV_3D")
-def conv_3d(
-    b: Context,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    padding: str,
-    stride_d: int,
-    stride_h: int,
-    stride_w: int,
-    dilation_d_factor: int,
-    dilation_h_factor: int,
-    dilation_w_factor: int,
-) -> Value:
-    """Weights are [depth, height, width, in, out]."""
-    strides = [stride_d, stride_h, stride_w]
-    dilations = [dilation_d_factor, dilation_h_factor, dilation_w_factor]
-    return _convolve(b, x, b.transpose(weights, [4, 3, 0, 1, 2]), bias, padding, strides, dilations)
+    weights = b.transpose(_real_weights(b, weights), _WEIGHT_AXES[b.operator.name])
+    depth, *kernel = b.fixed_dims(weights, 1)
+    groups = (b.dims(x)[-1] or b.input(0).shape[-1]) // depth
+    steps = _steps(b, "dhw"[-len(kernel) :])
+    x, attributes = padded(b, b.channels_first(x), padding, kernel, *steps)
+    attributes["group"] = groups if groups > 1 else None
+    y = _biased(b, _real_bias(b, bias, 0), lambda fused: b.Conv(x, weights, fused, **attributes))
+    return b.channels_last(y)
 
 
 @builtin("TRANSPOSE_CONV")
@@ -73,28 +53,18 @@ def transpose_conv(
     stride_w: int,
 ) -> Value:
     """Weights are [out, height, width, in]."""
-    return _spread(b, shape, b.transpose(weights, [3, 0, 1, 2]), x, bias, [stride_h, stride_w])
+    return _convolve_transposed(
+        b, shape, b.transpose(weights, [3, 0, 1, 2]), x, bias, [stride_h, stride_w]
+    )
 
 
 @builtin("CONV_3D_TRANSPOSE")
 def conv_3d_transpose(
-    b: Context,
-    shape: Value,
-    weights: Value,
-    x: Value,
-    bias: Value | None = None,
-    *,
-    stride_d: int,
-    stride_h: int,
-    stride_w: int,
-    dilation_d_factor: int,
-    dilation_h_factor: int,
-    dilation_w_factor: int,
+    b: Context, shape: Value, weights: Value, x: Value, bias: Value | None = None
 ) -> Value:
     """Weights are [depth, height, width, out, in]."""
-    strides = [stride_d, stride_h, stride_w]
-    dilations = [dilation_d_factor, dilation_h_factor, dilation_w_factor]
-    return _spread(b, shape, b.transpose(weights, [4, 3, 0, 1, 2]), x, bias, strides, dilations)
+    weights = b.transpose(weights, [4, 3, 0, 1, 2])
+    return _convolve_transposed(b, shape, weights, x, bias, *_steps(b, "dhw"))
 
 
 @builtin("FULLY_CONNECTED")
@@ -140,24 +110,13 @@ def batch_matmul(
     return b.MatMulInteger(x, y) if is_raw else b.MatMul(x, y)
 
 
-def _convolve(
-    b: Context,
-    x: Value,
-    weights: Value,
-    bias: Value | None,
-    padding: str,
-    strides: Sequence[int],
-    dilations: Sequence[int],
-) -> Value:
-    depth, *kernel = b.fixed_dims(weights, 1)
-    groups = (b.dims(x)[-1] or b.input(0).shape[-1]) // depth
-    x, attributes = padded(b, b.channels_first(x), padding, kernel, strides, dilations)
-    attributes["group"] = groups if groups > 1 else None
-    y = _biased(b, _real_bias(b, bias, 0), lambda fused: b.Conv(x, weights, fused, **attributes))
-    return b.channels_last(y)
+def _steps(b: Context, axes: str) -> tuple[list[int], list[int]]:
+    """Return the strides and the dilations, which have an option for each axis."""
+    given = b.operator.options
+    return [given[f"stride_{a}"] for a in axes], [given[f"dilation_{a}_factor"] for a in axes]
 
 
-def _spread(
+def _convolve_transposed(
     b: Context,
     shape: Value,
     weights: Value,

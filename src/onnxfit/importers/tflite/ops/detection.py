@@ -35,7 +35,7 @@ def non_max_suppression(
     is_soft = sigma is not None and ((width := b.array(sigma)) is None or width.any())
     if is_soft or (known is not None and known <= 0):  # ONNX has no negative threshold.
         sigma = sigma or b.const(0.0)
-        kept, kept_scores = suppress_softly(b, boxes, scores, most, overlap, least_score, sigma)
+        kept, kept_scores = suppress_softly(b, boxes, scores, [most, overlap, least_score], sigma)
     else:
         kept = suppress(b, boxes, scores, most, overlap, least_score)
         kept_scores = b.Gather(scores, kept)

@@ -24,11 +24,13 @@ from onnxfit.importers.tflite.recurrent.sequences import (
     direction_inputs,
     direction_outputs,
     one_direction,
+    recurrent_node,
     scan,
     swap_time,
     with_second_bias,
 )
 from onnxfit.importers.tflite.registry import builtin
+from onnxfit.passes.legalize.lowerings.recurrent import lstm_step
 
 _TANH_SATURATES = 9.1
 """Past this, tanh is 1 in float32. Keras layers come with a clip of 10."""
@@ -149,27 +151,9 @@ def _node(
     outside: Context | None = None,
 ) -> Sequence[Value]:
     """Add an LSTM node. Its weights are prepared ``outside`` any loop that it is in."""
-    outside = outside or b
-    per_cell = [_onnx_weights(outside, cell) for cell in cells]
-    weights, recurrent, bias, *peepholes = (
-        by_direction(outside, parts) for parts in zip(*per_cell, strict=True)
-    )
-    activation = ONNX_ACTIVATIONS[cells[0].activation]
-    activations = ["Sigmoid", activation, activation] * len(cells)
-    return b.node(
-        "LSTM",
-        xs,
-        weights,
-        recurrent,
-        bias,
-        None,
-        *state,
-        *peepholes,
-        hidden_size=cells[0].units,
-        direction=direction,
-        activations=None if activation == "Tanh" else activations,
-        outputs=3,
-    ).outputs
+    weights = [_onnx_weights(outside or b, cell) for cell in cells]
+    activations = ["Sigmoid", *[ONNX_ACTIVATIONS[cells[0].activation]] * 2] * len(cells)
+    return recurrent_node(b, "LSTM", xs, weights, state, activations, outside, direction=direction)
 
 
 def _onnx_weights(b: Context, cell: Cell) -> list[Value]:
@@ -193,10 +177,9 @@ def _basic(b: Context, operands: Operands) -> list[Value]:
     joined = b.Concat(x.value, hidden.value, axis=-1)
     offsets = b.dequantize(bias.value, bias.tensor.quantization)
     sums = b.Add(b.MatMul(joined, b.transpose(weights.value, [1, 0])), offsets)
-    admit, news, forget, emit = b.node("Split", sums, axis=-1, num_outputs=4, outputs=4).outputs
-    kept = b.Mul(b.Sigmoid(forget), memory.value)
-    new_memory = b.Add(kept, b.Mul(b.Sigmoid(admit), b.Tanh(news)))
-    new_hidden = b.Mul(b.Sigmoid(emit), b.Tanh(new_memory))
+    parts = b.node("Split", sums, axis=-1, num_outputs=4, outputs=4).outputs
+    gates = {n: b.op("Tanh" if n == "c" else "Sigmoid", parts[i]) for i, n in enumerate("icfo")}
+    new_hidden, new_memory = lstm_step(b, memory.value, lambda name, _: gates[name], b.Tanh)
     for state, value in ((hidden, new_hidden), (memory, new_memory)):
         if state.tensor.is_variable:
             b.state.current[state.tensor] = b.rounded(value, state.tensor)

@@ -20,16 +20,17 @@ def pool_2d(
     filter_height: int,
     filter_width: int,
 ) -> Value:
-    kernel, strides = [filter_height, filter_width], [stride_h, stride_w]
-    x = b.channels_first(x)
-    if b.operator.name == "MAX_POOL_2D":
-        x, attributes = padded(b, x, padding, kernel, strides, fill=-math.inf)
-        y = b.MaxPool(x, **attributes)
-    elif b.operator.name == "L2_POOL_2D":
-        y = b.Sqrt(average(b, b.Mul(x, x), padding, kernel, strides))
-    else:
-        y = average(b, x, padding, kernel, strides)
-    return b.channels_last(y)
+    x, window = b.channels_first(x), (padding, [filter_height, filter_width], [stride_h, stride_w])
+    if b.operator.name == "L2_POOL_2D":
+        return b.channels_last(b.Sqrt(average(b, b.Mul(x, x), *window)))
+    return b.channels_last(
+        (largest if b.operator.name == "MAX_POOL_2D" else average)(b, x, *window)
+    )
+
+
+def largest(b: Context, x: Value, padding: str, kernel: list[int], strides: list[int]) -> Value:
+    x, attributes = padded(b, x, padding, kernel, strides, fill=-math.inf)
+    return b.MaxPool(x, **attributes)
 
 
 def average(b: Context, x: Value, padding: str, kernel: list[int], strides: list[int]) -> Value:

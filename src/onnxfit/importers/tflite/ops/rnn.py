@@ -18,6 +18,7 @@ from onnxfit.importers.tflite.recurrent.sequences import (
     one_direction,
     project,
     read_state,
+    recurrent_node,
     scan,
     stack,
     swap_time,
@@ -87,19 +88,10 @@ def _run(
 ) -> list[Value]:
     if activation not in ONNX_ACTIVATIONS:
         return [_scanned(b, xs, layers[0], direction == "reverse", activation)]
-    units = layers[0].units
-    ys, last = b.node(
-        "RNN",
-        xs,
-        by_direction(b, [layer.weights for layer in layers]),
-        by_direction(b, [layer.recurrent for layer in layers]),
-        by_direction(b, [with_second_bias(b, layer.bias) for layer in layers]),
-        initial_h=by_direction(b, [read_state(b, layer.state, units) for layer in layers]),
-        hidden_size=units,
-        direction=direction,
-        activations=[ONNX_ACTIVATIONS[activation]] * len(layers),
-        outputs=2,
-    ).outputs
+    weights = [(each.weights, each.recurrent, with_second_bias(b, each.bias)) for each in layers]
+    start = by_direction(b, [read_state(b, layer.state, layer.units) for layer in layers])
+    names = [ONNX_ACTIVATIONS[activation]] * len(layers)
+    ys, last = recurrent_node(b, "RNN", xs, weights, [start], names, direction=direction)
     for index, layer in enumerate(layers):
         write_state(b, layer.state, one_direction(b, last, index, axis=0))
     return [one_direction(b, ys, index, axis=1) for index in range(len(layers))]

@@ -62,7 +62,7 @@ def dynamic_update_slice(b: Context, x: Value, update: Value, start: Value) -> V
         axis, *rest = axes
         places = b.Add(_positions(b, update, axis), b.Gather(start, np.int64(axis)))
         band = written(b.Gather(target, places, axis=axis), rest) if rest else update
-        return b.ScatterElements(target, spread(b, places, band, axis), band, axis=axis)
+        return b.ScatterElements(target, repeated_like(b, places, band, axis), band, axis=axis)
 
     return written(x, partial)
 
@@ -105,7 +105,7 @@ def reduce_rows(b: Context, x: Value, rows: Value, count: Value, reduction: str 
         x = b.Reshape(x, b.vector(b.ReduceProd(b.sizes(rows)), row_shape), allowzero=1)
         rows = b.Reshape(rows, [-1])
     start = b.Expand(b.const(identity, x.dtype), b.vector(count, row_shape))
-    return b.ScatterElements(start, spread(b, rows, x, 0), x, reduction=reduction)
+    return b.ScatterElements(start, repeated_like(b, rows, x, 0), x, reduction=reduction)
 
 
 def _positions(b: Context, x: Value, axis: int) -> Value:
@@ -114,7 +114,7 @@ def _positions(b: Context, x: Value, axis: int) -> Value:
     return b.Range(0, b.Squeeze(b.sizes(x, axis, axis + 1)), 1)
 
 
-def spread(b: Context, places: Value, like: Value, axis: int) -> Value:
+def repeated_like(b: Context, places: Value, like: Value, axis: int) -> Value:
     """Repeat a vector, which runs along one axis, to the shape of a tensor."""
     others = [other for other in range(b.rank(like)) if other != axis]
     return b.Expand(b.Unsqueeze(places, others), b.sizes(like)) if others else places

@@ -62,8 +62,7 @@ def concatenation(b: Context, *parts: Value, axis: int = 0) -> Value:
 
 @builtin("PACK", stored=True)
 def pack(b: Context, *parts: Value, axis: int = 0) -> Value:
-    slices = [b.Unsqueeze(part, [axis]) for part in parts]
-    return b.Concat(*slices, axis=axis) if len(slices) > 1 else slices[0]
+    return b.pack(parts, axis)
 
 
 @builtin("UNPACK", stored=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxfit.importers.tflite.context import Context, Value
-from onnxfit.importers.tflite.ops.scatter import spread
+from onnxfit.importers.tflite.ops.scatter import repeated_like
 from onnxfit.importers.tflite.ops.stablehlo import body_name
 from onnxfit.importers.tflite.registry import builtin
 
@@ -84,7 +84,7 @@ def scatter(
     updates = b.Reshape(updates, [-1, *sizes[len(windows.shape) :]])
     rows = b.ScatterElements(
         b.Pad(windows.rows, [0, 1], axes=b.vector(0)),
-        spread(b, b.Reshape(numbers, [-1]), updates, 0),
+        repeated_like(b, b.Reshape(numbers, [-1]), updates, 0),
         updates,
         reduction=_REDUCTIONS[combiner],
     )

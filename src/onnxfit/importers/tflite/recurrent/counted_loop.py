@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.graph.constants import scalar
+from onnxfit.graph.shapes.sizes import elements, is_size, sizes
 from onnxfit.graph.tensors import Array
 from onnxfit.importers.tflite.context import Context, Value
 from onnxfit.importers.tflite.schema.model import Operator, Subgraph, Tensor
@@ -107,9 +108,11 @@ class CountedLoop:
             limits.append(b.vector(value))
         else:
             if limits and not pending:
-                known = [scalar(limit) for limit in limits]
-                if None not in known:
-                    return b.vector(max(min(int(n or 0) for n in known), 0))
+                known = [number for limit in limits for number in elements(limit) or [None]]
+                if all(isinstance(number, int) for number in known):
+                    return b.vector(max(min(n for n in known if isinstance(n, int)), 0))
+                if len(set(known)) == 1 and is_size(known[0]):
+                    return limits[0]
                 return b.Max(b.Min(*limits) if len(limits) > 1 else limits[0], 0)
         return None
 
@@ -187,10 +190,9 @@ class CountedLoop:
         return inner if is_static and self.index(operator.inputs[1]) == wanted else None
 
 
-def with_unset_items(b: Context, items: Value, first: Value) -> Value:
+def with_unset_items(b: Context, items: Value, first: Value, rounds: Value | None) -> Value:
     """Complete the items that a loop set with the rest of the list that entered it."""
-    length = b.dims(first)[0]
-    if length is not None and b.dims(items)[0] == length:
+    if elements(rounds) == (sizes(first) or ())[:1]:
         return items
     count, filler = b.sizes(items, 0, 1), first.producer()
     unset = b.array(filler.inputs[0] if filler and filler.op_type == "Expand" else first)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from onnxfit.importers.tflite.recurrent.sequences import (
     write_state,
 )
 from onnxfit.importers.tflite.schema.model import Tensor
+from onnxfit.passes.legalize.lowerings.recurrent import lstm_step
 
 INPUT, FORGET, CELL, OUTPUT = range(4)
 """The gates, in the order of TFLite's operands."""
@@ -134,19 +136,19 @@ class _Step:
 
     def __call__(self, b: Context, x: Value, state: Sequence[Value]) -> list[Value]:
         cell, (hidden, memory) = self.cell, state
-        activation = "TANH" if cell.is_integer else cell.activation
+        squash = partial(b.activation, name="TANH" if cell.is_integer else cell.activation)
         total = self._saturated(b, self._plus_recurrent(b, x, hidden), list(cell.gates))
         parts = b.node("Split", total, axis=1, num_outputs=len(self.gates), outputs=len(self.gates))
         sums = dict(zip(cell.gates, parts.outputs, strict=True))
 
-        def gate(index: int, peeped: Value) -> Value:
-            return self._gate(b, index, sums[index], peeped)
+        @cache
+        def gate(name: str, memory: Value) -> Value:
+            if (index := "ifco".index(name)) not in sums:
+                return b.Sub(1, gate("f", memory))
+            total = self._gate(b, index, sums[index], memory)
+            return squash(total) if index == CELL else b.Sigmoid(total)
 
-        forget = b.Sigmoid(gate(FORGET, memory))
-        admit = b.Sigmoid(gate(INPUT, memory)) if INPUT in sums else b.Sub(1, forget)
-        news = b.Mul(admit, b.activation(gate(CELL, memory), activation))
-        memory = clipped(b, b.Add(b.Mul(forget, memory), news), self._memory_limit())
-        hidden = b.Mul(b.Sigmoid(gate(OUTPUT, memory)), b.activation(memory, activation))
+        hidden, memory = lstm_step(b, memory, gate, squash, self._memory_limit())
         return [b.rounded(self._projected(b, hidden), cell.hidden.tensor), memory]
 
     def _plus_recurrent(self, b: Context, x: Value, hidden: Value) -> Value:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.graph.kinds import USUAL_ACTIVATIONS
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array, derived
 from onnxfit.importers.tflite.context import FLOAT, Context, Value
@@ -167,6 +169,25 @@ def by_direction(b: Context, values: Sequence[Value]) -> Value:
     """Give weights or states the leading axis that ONNX has for directions."""
     parts = [b.reshape(value, [1, *(n or -1 for n in b.dims(value))]) for value in values]
     return b.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
+
+
+def recurrent_node(
+    b: Context,
+    op_type: str,
+    xs: Value,
+    weights: Sequence[Sequence[Value]],
+    states: Sequence[Value],
+    activations: Sequence[str],
+    outside: Context | None = None,
+    **settings: Any,
+) -> Sequence[Value]:
+    """Add an LSTM, a GRU or an RNN. Each direction's weights are joined ``outside`` any loop."""
+    w, r, bias, *peepholes = (by_direction(outside or b, s) for s in zip(*weights, strict=True))
+    if list(activations) != USUAL_ACTIVATIONS[op_type] * len(weights):
+        settings["activations"] = activations
+    inputs = xs, w, r, bias, None, *states, *peepholes
+    units = b.dims(r)[2]
+    return b.node(op_type, *inputs, hidden_size=units, outputs=1 + len(states), **settings).outputs
 
 
 def with_second_bias(b: Context, bias: Value) -> Value:

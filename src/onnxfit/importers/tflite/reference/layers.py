@@ -123,7 +123,7 @@ class LayerCheck:
         part = self._apart(layers, values)
         if not part.outputs:
             return {}
-        translation = translate_part(self._model, part, {})
+        translation = translate_part(self._model, part)
         feeds = [{name: step[int(name[2:])] for name in part.inputs} for step in values]
         faults: dict[Operator, str] = {}
         with self._runtime.load(translation.model, title="the imported layers") as session:

@@ -100,6 +100,10 @@ class Operator:
     intermediates: Sequence[Tensor] = ()
 
     @property
+    def is_complex(self) -> bool:
+        return any(tensor and tensor.is_complex for tensor in (*self.inputs, *self.outputs))
+
+    @property
     def subgraphs(self) -> list[int]:
         """The indices of the subgraphs that it calls."""
         return [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,19 @@ _PLAIN_ACTIVATIONS = {name.lower(): name for name in ("Sigmoid", "Tanh", "Relu",
 
 State = list[ir.Value]
 """The hidden state, and for an LSTM the cell state after it."""
+
+
+def lstm_step(
+    b: Builder,
+    memory: ir.Value,
+    gate: Callable[[str, ir.Value], ir.Value],
+    squash: Callable[[ir.Value], ir.Value],
+    limit: float = 0.0,
+) -> State:
+    """``gate`` activates "i", "o", "f" or "c", given the memory for its peephole to see."""
+    kept, news = b.Mul(gate("f", memory), memory), b.Mul(gate("i", memory), gate("c", memory))
+    memory = b.Clip(b.Add(kept, news), -limit, limit) if limit > 0 else b.Add(kept, news)
+    return [b.Mul(gate("o", memory), squash(memory)), memory]
 
 
 @dataclass(frozen=True)
@@ -45,20 +59,19 @@ class _Cell:
             x = self.b.Clip(x, min=-limit, max=limit)
         return self.b.op(self.activations[which], x)
 
-    def peep(self, which: int, x: ir.Value, cell: ir.Value) -> ir.Value:
-        return self.b.Add(x, self.b.Mul(self.peepholes[which], cell)) if self.peepholes else x
-
     def lstm(self, x: ir.Value, state: State) -> State:
-        b, (hidden, cell) = self.b, state
-        enter, leave, forget, update = _parts(b, b.Add(x, self.recur(hidden)), 4, 1)
-        enter = self.gate(0, self.peep(0, enter, cell))
-        coupled = attribute(self.node, "input_forget")
-        forget = b.Sub(1, enter) if coupled else self.gate(0, self.peep(2, forget, cell))
-        cell = b.Add(b.Mul(forget, cell), b.Mul(enter, self.gate(1, update)))
-        return [
-            b.Mul(self.gate(0, self.peep(1, leave, cell)), b.op(self.activations[2], cell)),
-            cell,
-        ]
+        b, sums = self.b, _parts(self.b, self.b.Add(x, self.recur(state[0])), 4, 1)
+
+        @cache
+        def gate(name: str, memory: ir.Value) -> ir.Value:
+            if name == "f" and attribute(self.node, "input_forget"):
+                return b.Sub(1, gate("i", memory))
+            total = sums[at := "iofc".index(name)]
+            if self.peepholes and name != "c":
+                total = b.Add(total, b.Mul(self.peepholes[at], memory))
+            return self.gate(name == "c", total)
+
+        return lstm_step(b, state[1], gate, getattr(b, self.activations[2]))
 
     def gru(self, x: ir.Value, state: State) -> State:
         b, (hidden,) = self.b, state

@@ -1,4 +1,4 @@
-"""The ports that ``--signature``, ``--inputs`` and ``--outputs`` choose."""
+"""The inputs and outputs that ``--signature``, ``--inputs`` and ``--outputs`` choose."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnxfit.errors import UnsupportedError, UsageError
 from onnxfit.importers.tflite.part import signature_name
 from onnxfit.options import Options, listing, matching
 
-Ports = dict[str, str]
+Tensors = dict[str, str]
 """TensorFlow's tensors, each as ``node:index``, by their ONNX names."""
 
 _MOST_LOOSE_ENDS = 8
@@ -18,16 +18,16 @@ _MOST_LOOSE_ENDS = 8
 
 @dataclass(frozen=True)
 class Selection:
-    inputs: Ports
-    outputs: Ports
-    offered: Ports
+    inputs: Tensors
+    outputs: Tensors
+    offered: Tensors
     """The source's own inputs."""
     whole: bool
     """Whether inputs stay even if no output reads them."""
 
 
-def choose_ports(
-    signatures: Mapping[str, tuple[Ports, Ports]], nodes: Sequence[str], options: Options
+def choose_tensors(
+    signatures: Mapping[str, tuple[Tensors, Tensors]], nodes: Sequence[str], options: Options
 ) -> Selection:
     """A frozen graph has one signature with no name, which is its loose ends."""
     named = [name for name in signatures if name]
@@ -44,8 +44,8 @@ def choose_ports(
         raise UsageError(f"choose the model's outputs with --outputs: {listing(outputs, 40)}")
     if composite := [name for name, tensor in {**inputs, **outputs}.items() if not tensor]:
         raise UnsupportedError(
-            f"ONNX has no sparse or ragged ports, such as {listing(composite)}; export a"
-            " signature with dense tensors"
+            f"ONNX has no sparse or ragged inputs and outputs, such as {listing(composite)};"
+            " export a signature with dense tensors"
         )
     # TensorFlow lets an input and an output share a name, and ONNX does not.
     outputs = {f"{name}_out" if name in inputs else name: t for name, t in outputs.items()}
@@ -53,7 +53,7 @@ def choose_ports(
     return Selection(inputs, outputs, offered, whole)
 
 
-def _chosen(flag: str, globs: Sequence[str], ports: Ports, nodes: Sequence[str]) -> Ports:
+def _chosen(flag: str, globs: Sequence[str], ports: Tensors, nodes: Sequence[str]) -> Tensors:
     """Match ports first, and then any tensor of the graph, with or without its ``:0``."""
     if not globs:
         return ports

@@ -16,7 +16,7 @@ from onnxfit.importers.tflite.reference import layers
 from onnxfit.options import Limits, Options
 from onnxfit.runtimes.ort import OnnxRuntime
 from tests.importers.tflite.flatbuffer import Net, integers, run_steps, schema
-from tests.importers.tflite.test_ports import two_branches, two_signatures
+from tests.importers.tflite.test_part import two_branches, two_signatures
 from tests.support import normal
 
 
