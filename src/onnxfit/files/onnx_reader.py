@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import mmap
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnxfit.errors import GraphError, InputError
 from onnxfit.files import protobuf, soundness
 from onnxfit.files.external import data_file, named_file
+from onnxfit.files.formats import HEAD_BYTES, text_form
+from onnxfit.files.limits import MOST_TEXT_BYTES
 from onnxfit.files.redeclared import repair_redeclared
 from onnxfit.files.skeleton import ANNOTATED, Skeleton, local_name, refer
 from onnxfit.graph.scopes import all_graphs
@@ -71,6 +76,8 @@ def data_files(path: Path) -> set[Path]:
 
 def _parse_without_weights(path: Path) -> onnx.ModelProto:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        if form := text_form(view[:HEAD_BYTES]):
+            return _parse_text(view, form)
 
         def lift(start: int, end: int) -> list[protobuf.Piece]:
             fields = protobuf.fields(view, start, end)
@@ -87,6 +94,18 @@ def _parse_without_weights(path: Path) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(b"".join(p for p in pieces if isinstance(p, bytes)))
     except DecodeError:
         raise InputError("it is damaged, or nested too deeply to parse") from None
+
+
+def _parse_text(view: mmap.mmap, form: str) -> onnx.ModelProto:
+    if len(view) > MOST_TEXT_BYTES:
+        raise InputError(f"as text it is past the limit of {MOST_TEXT_BYTES >> 30} GiB")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # That ONNX's own syntax is experimental.
+            return onnx.load_model_from_string(str(view, json.detect_encoding(view[:4])), form)
+    except (text_format.Error, json_format.Error, onnx.parser.ParseError, ValueError) as error:
+        raise InputError(f"its text is malformed: {' '.join(str(error).split())[:300]}") from None
+    except (RecursionError, DecodeError):
+        raise InputError("it is nested too deeply to parse") from None
 
 
 def _locate_tensors(proto: onnx.ModelProto, path: Path) -> frozenset[Path]:

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit.errors import GraphError, InputError, InternalError, OnnxfitError
-from onnxfit.files.formats import detect_format
+from onnxfit.files.formats import HEAD_BYTES, detect_format, text_form
 from onnxfit.files.limits import MOST_NESTING, MOST_NODES, MOST_SPARSE_BYTES, MOST_TENSOR_BYTES
 from onnxfit.graph.tensors import SparseTensor
 
@@ -100,9 +100,7 @@ def explain_failure(source: object, error: Exception) -> OnnxfitError:
     if isinstance(error, UnicodeError) or isinstance(error.__cause__, UnicodeError):
         return InputError("the model, or its path, holds text that is not UTF-8")
     is_path = isinstance(source, str | os.PathLike)
-    if isinstance(source, onnx.ModelProto) or (
-        is_path and detect_format(Path(str(source))) == "onnx"
-    ):
+    if isinstance(source, onnx.ModelProto) or (is_path and _is_binary_onnx(Path(str(source)))):
         try:
             model = source if isinstance(source, onnx.ModelProto) else str(source)
             onnx.checker.check_model(model, full_check=True)
@@ -118,6 +116,13 @@ def explain_failure(source: object, error: Exception) -> OnnxfitError:
         f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}{notes}:"
         f" {str(error)[:400]}\nThis is a fault in onnxfit, and nothing was written."
     )
+
+
+def _is_binary_onnx(path: Path) -> bool:
+    if detect_format(path) != "onnx":
+        return False
+    with path.open("rb") as file:
+        return text_form(file.read(HEAD_BYTES)) is None
 
 
 def _too_large(name: str) -> str:

@@ -12,9 +12,10 @@ from onnx import ModelProto
 from onnx.external_data_helper import uses_external_data
 
 from onnxfit.errors import InputError, UsageError
-from onnxfit.files.formats import detect_format
+from onnxfit.files.formats import detect_format, models_in
 from onnxfit.importers.onnx import import_onnx
 from onnxfit.importers.source import Source, Workspace
+from onnxfit.options import listing
 
 _TENSORFLOW_PACKAGES = {"keras", "tf_keras", "tensorflow"}
 
@@ -27,9 +28,13 @@ def read_source(source: object, workspace: Workspace) -> Source:
         return import_onnx(_saved(source, workspace.scratch), workspace)
     if isinstance(source, str | os.PathLike):
         source = Path(source)
+        if detect_format(source) == "archive":
+            source = _only_model(source, workspace.scratch / "unpacked")
         match detect_format(source):
             case "onnx":
                 return import_onnx(source, workspace)
+            case "archive":
+                raise InputError(f"the archive holds another, {source.name}; unpack the outer one")
             case "tflite":
                 import onnxfit.importers.tensorflow.ops  # noqa: F401  # A file may hold these too.
                 from onnxfit.importers.tflite import import_tflite
@@ -43,6 +48,21 @@ def read_source(source: object, workspace: Workspace) -> Source:
     from onnxfit.importers.tensorflow.importer import import_tensorflow
 
     return import_tensorflow(source, workspace)
+
+
+def _only_model(archive: Path, folder: Path) -> Path:
+    from onnxfit.files.archives import unpack
+
+    folder.mkdir()
+    unpack(archive, folder)
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    models = [*models_in(folder)] or [*folder.rglob("*.meta")] or files[: len(files) == 1]
+    if len(models) == 1:
+        return models[0]
+    names = listing([path.relative_to(folder).as_posix() for path in models or files])
+    if models:
+        raise InputError(f"{archive} holds several models; unpack it and name one of {names}")
+    raise InputError(f"{archive} holds no model" + (f", only {names}" if files else ""))
 
 
 def _saved(proto: ModelProto, folder: Path) -> Path:
