@@ -18,7 +18,10 @@ from onnxfit.passes.simplify.resize import opset_for_resizes
 from onnxfit.precision.slots import Slots, narrow_slots
 from onnxfit.targets import Profile, load_profile
 
-_TARGET_PASSES = {"ort-cpu": "onnxfit.passes.ort_cpu.passes:TUNE_FOR_CPU"}
+_TARGET_PASSES = {
+    "ort-cpu": "onnxfit.passes.ort_cpu.passes:TUNE_FOR_CPU",
+    "uint8-products": "onnxfit.passes.ort_cpu.integer.saturation:AVOID_SATURATION",
+}
 """What a profile may list. Each is imported only for a target that does."""
 _BFLOAT16_OPSETS = (13, 14, 16, 22)
 """Where operators gained bfloat16: most at 13, and the convolutions and recurrent ones at 22."""

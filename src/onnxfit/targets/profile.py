@@ -15,7 +15,7 @@ NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 RUNNERS = ("onnxruntime", "openvino", "myriad")
-PASSES = ("ort-cpu",)
+PASSES = ("ort-cpu", "uint8-products")
 WORKAROUNDS = ("negative-indices", "bool-outputs", "conv-channels", "spelled-batch")
 
 MAIN = ""

@@ -104,7 +104,9 @@ class _Lifter:
         is_lifted = any(value in self.steps for value in node.inputs)
         if x is None:
             return
-        if kind == "QuantizeLinear" and not attribute(node, "block_size"):
+        if kind == "If":
+            self._pass_steps_out(node)
+        elif kind == "QuantizeLinear" and not attribute(node, "block_size"):
             self._quantize(b, result, x, node.inputs[1:], attribute(node, "axis", 1))
         elif kind == "DynamicQuantizeLinear":
             b = Builder(self._model, after=node)
@@ -132,6 +134,19 @@ class _Lifter:
             weights = (v for v in node.inputs[1:3] if v not in self._varying)
             if kind == "MatMulNBits" or self._dequantized.intersection(weights):
                 node.replace_input_with(0, self._as_runtimes_round(b, x))
+
+    def _pass_steps_out(self, node: ir.Node) -> None:
+        bodies = subgraphs(node)
+        for index, result in enumerate(list(node.outputs)):
+            if any(body.outputs[index] in self.steps for body in bodies):
+                for body in bodies:
+                    steps = self._as_steps(b := Builder(self._model, body), body.outputs[index])
+                    body.outputs.append(b.Identity(steps))
+                node.resize_outputs(len(node.outputs) + 1)
+                self.steps[result] = new = node.outputs[-1]
+                new.name = fresh_name(self._model, f"{result.name}/steps")
+                new.type, new.shape = ir.TensorType(FLOAT), result.shape
+                self.zero_points[result] = self.zero_points.get(bodies[0].outputs[index], 0.0)
 
     def _copy_in_floats(self, b: Builder, node: ir.Node) -> None:
         data = next(value for value in node.inputs if value in self.steps)

@@ -12,8 +12,9 @@ import onnxruntime as ort
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.scopes import all_nodes, all_values
 from tests.passes.running import simplify, tune
-from tests.support import as_proto, assert_valid, normal, parse, run
+from tests.support import as_proto, assert_valid, normal, op_counts, parse, run
 
+ERRORS = ort.capi.onnxruntime_pybind11_state
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
@@ -93,7 +94,7 @@ class Network:
 
 def tuned(model, feed, steps=0):
     """Tune a model, hold it to its former results, fused and not, and return the note."""
-    expected = run(model, feed)
+    source, expected = as_proto(model), run(model, feed)
     ports = [(value.name, value.type) for value in (*model.graph.inputs, *model.graph.outputs)]
     simplify(model)
     notes = tune(model)
@@ -106,14 +107,49 @@ def tuned(model, feed, steps=0):
             assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
             limit = 2e-5 * np.abs(wanted).max() if wanted.dtype.kind == "f" else steps
             np.testing.assert_allclose(actual.astype(float), wanted, rtol=0, atol=limit)
+    for other in _unseen(source, feed):
+        for optimise in (False, True):
+            _assert_same(source, as_proto(model), other, optimise, steps)
     return " ".join(notes)
+
+
+def _unseen(source, feed):
+    """Yield an empty batch, other sizes, and inputs with one value that is not finite."""
+    port = source.graph.input[0]
+    x, sizes = feed[port.name], port.type.tensor_type.shape.dim
+    if not all(size.dim_value for size in sizes):
+        larger = [
+            size.dim_value or 2 * given + 1 for size, given in zip(sizes, x.shape, strict=True)
+        ]
+        yield feed | {port.name: np.resize(x, larger)}
+        yield feed | {port.name: x[:0]}
+    # Whether MaxPool drops a NaN depends on the runtime's choice of kernel.
+    odd_values = [np.inf, -np.inf] + [np.nan] * ("MaxPool" not in op_counts(source))
+    for odd in odd_values if x.dtype.kind == "f" else ():
+        (spoilt := x.copy()).flat[x.size // 3] = odd
+        yield feed | {port.name: spoilt}
+
+
+def _assert_same(source, result, feed, optimise, steps):
+    try:
+        plain, same_way = run(source, feed), run(source, feed, optimise)
+    except (ERRORS.Fail, ERRORS.InvalidArgument, ERRORS.RuntimeException):
+        assert next(iter(feed.values())).size == 0
+        return
+    for actual, wanted, fused in zip(run(result, feed, optimise), plain, same_way, strict=True):
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+        # The runtime's kernels differ among themselves on what follows a NaN.
+        settled = np.isclose(wanted, fused, 1e-3, 1e-3) & ~np.isnan(wanted)
+        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        limit = 2e-5 * largest if wanted.dtype.kind == "f" else steps
+        np.testing.assert_allclose(actual[settled].astype(float), wanted[settled], 0, limit)
 
 
 def answer_trial(model, is_exact):
     """Make a tuned model act as on a processor whose int8 products are exact, or are not."""
-    answer = Builder(model).const(np.array(is_exact))
+    answer = Builder(model).const(np.array(is_exact), name="exact_int8")
     for node in model.graph:
-        if node.op_type == "If":
+        if node.op_type == "If" and node.inputs[0].name.startswith("exact_int8"):
             node.replace_input_with(0, answer)
 
 

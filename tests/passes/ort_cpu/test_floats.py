@@ -8,7 +8,7 @@ from onnxfit.passes.manager import Context
 from onnxfit.passes.prepare import prepare
 from onnxfit.targets import load_profile
 from tests.passes.ort_cpu.networks import IS_X86, Network, kernels, tuned
-from tests.support import as_proto, normal, op_counts, parse, proto
+from tests.support import as_proto, normal, op_counts, parse, proto, run
 
 PRELU = "(float[n, 16, 5, 5] x) => (float[n, 16, 5, 5] y) { y = PRelu(x, slope) }"
 
@@ -59,7 +59,7 @@ def test_a_residual_network_stays_in_the_blocked_layout(activation):
     assert op_counts(model)["Conv"] == 9  # One is added, for the only shortcut that still grows.
     if IS_X86:
         found = kernels(model)
-        assert set(found) == {"Conv", "Pad", "ReorderInput", "ReorderOutput"}
+        assert set(found) - {"Relu"} == {"Conv", "Pad", "ReorderInput", "ReorderOutput"}
         assert (found["Pad"], found["ReorderInput"], found["ReorderOutput"]) == (1, 2, 2)
 
 
@@ -81,6 +81,37 @@ def test_padded_channels_pass_through_pools_and_resizes(opset):
     else:
         x = net.layer("Resize", [x], '""', '""', net.const(np.array([2, 24, 8, 8])))
     assert "whole blocks" in tuned(net.model(net.conv(x, 16), opset=opset), net.feed())
+
+
+@pytest.mark.parametrize("count", [9, 18, 24])
+@pytest.mark.parametrize("activation", ["Tanh", "Relu"])
+def test_added_channels_make_no_nan_of_an_infinity(count, activation):
+    net = Network(16)
+    x = net.layer(
+        "AveragePool<kernel_shape=[2, 2]>", [net.layer(activation, [net.conv("x", count)])]
+    )
+    positive = net.const(np.abs(normal(16, count, 1, 1)))
+    model = net.model(net.layer("Conv", [x], positive, channels=16))
+    feed = net.feed()
+    assert "whole blocks" in tuned(model, feed)
+    feed["x"][0, 0, 3, 3] = np.inf
+    assert not np.isnan(run(model, feed, optimise=True)[0]).any()
+
+
+def test_a_conversion_is_right_on_holes_and_on_no_images():
+    net = Network(8, (40, 40))
+    heights = net.conv("x", 1, (7, 7))
+    larger = net.layer(
+        'Resize<mode="linear">', [heights], '""', net.const(np.float32([1, 1, 3, 3]))
+    )
+    source = as_proto(net.model(larger))
+    result = onnxfit.convert(source, target="cpu", precision="fp16")
+    assert op_counts(result.model)["If"] == 2
+    (x := net.feed()["x"])[0, 0, 9, 9] = np.nan
+    for feed in ({"x": x}, {"x": x[:0]}):
+        np.testing.assert_allclose(
+            run(result.model, feed, True)[0], run(source, feed)[0], atol=0.01
+        )
 
 
 def test_channels_that_a_port_shows_are_not_padded():
@@ -130,14 +161,15 @@ def test_a_picture_is_read_without_a_transpose(shape, settings):
     perm=st.sampled_from([[0, 1, 2, 3], [0, 2, 3, 1], [1, 0, 2, 3]]),
 )
 def test_enlarging_by_matrices_keeps_the_coordinates(mode, mapping, scales, by_size, perm):
-    text = f"""(float[2, 3, 5, 7] x) => (float[?, ?, ?, ?] y) {{
+    text = f"""(float[{2 if by_size or perm[0] else "n"}, 3, 5, 7] x) => (float[?, ?, ?, ?] y) {{
         r = Resize<mode="{mode}", coordinate_transformation_mode="{mapping}">
             (x, "", {'"", sizes' if by_size else "scales"})
         y = Transpose<perm={perm}>(r) }}"""
     sizes = np.array([2, 3, int(5 * scales[0]), int(7 * scales[1])])
     model = parse(text, {"scales": np.float32([1, 1, *scales]), "sizes": sizes})
     tuned(model, {"x": normal(2, 3, 5, 7)})
-    assert "Resize" not in kernels(model)
+    assert "Resize" not in kernels(model)  # It is only in the branch for what is not finite.
+    assert op_counts(model)["MatMul"] == 2
 
 
 @pytest.mark.parametrize(

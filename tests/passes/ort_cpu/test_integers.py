@@ -28,7 +28,8 @@ def test_rearranged_channels_give_the_same_integers(dtype, seed, outer, inner):
     net = Network(4, dtype=dtype, seed=seed)
     x = bottleneck(net, bottleneck(net, net.conv("x", outer), inner), inner)
     tuned(model := net.model(net.conv(x, 5)), net.feed())
-    assert not {"Conv", "DequantizeLinear", "Gather"} & set(kernels(model))
+    assert not {"Conv", "Gather"} & set(kernels(model))
+    assert kernels(model)["DequantizeLinear"] == 2 * (dtype is np.int8)  # At the input and output.
 
 
 def test_int8_weights_are_kept_where_the_processor_allows():

@@ -1,5 +1,6 @@
-"""No tuned model may saturate on an x86 processor without VNNI."""
+"""No result may saturate on an x86 processor without VNNI."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -9,11 +10,14 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnxruntime import quantization
 
+import onnxfit
 from tests.passes.ort_cpu.networks import IS_X86, Network, answer_trial, as_run, kernels, tuned
-from tests.support import as_proto, run
+from tests.support import as_proto, normal, op_counts, proto, relative_error, run
 
 WEIGHT_INPUTS = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulIntegerToFloat": 1}
+WEIGHT_INPUTS["MatMulInteger"] = 1
 
 RUN_EACH = """
 import sys, numpy, onnxruntime
@@ -55,23 +59,78 @@ def test_a_processor_that_fails_the_trial_gets_uint8_weights(dtype, seed, count,
     np.testing.assert_array_equal(run(model, feed, optimise=True), expected)
     answer_trial(model, True)
     assert can_saturate(model) or dtype is np.uint8  # Those weights may need nine bits.
-    assert not {"If", "Conv", "MatMul", "DequantizeLinear"} & set(kernels(model))
+    assert not {"If", "Conv", "MatMul"} & set(kernels(model))
+    assert kernels(model)["DequantizeLinear"] == 2 * (dtype is np.int8)  # At the input and output.
+
+
+LAYERS = """(float[n, 16, 4, 4] x) => (float[n, 16, 16] y) {
+    c = Conv(x, filters)  rows = Reshape(c, shape)  h = MatMul(rows, matrix)
+    t = Transpose<perm=[0, 2, 1]>(h)  y = MatMul(h, t) }"""
+RECURRENT = "(float[4, n, 16] x) => (float[4, 1, n, 8] y) { y = LSTM<hidden_size=8>(x, w, r) }"
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, feed):
+        self.feeds = iter([feed])
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+def hazards(folder):
+    """Yield models with int8 weights, in each form that ONNX Runtime's own tool writes."""
+    net, output = mixed_network(np.int8, 0, 24, 3)
+    yield "import", as_proto(net.model(output)), net.feed()
+    source, path, types = folder / "float.onnx", folder / "8.onnx", quantization.QuantType
+    weights = {"w": np.sign(normal(1, 32, 16)) / 8, "r": np.sign(normal(1, 32, 8)) / 8}
+    onnx.save(proto(RECURRENT, weights), source)
+    quantization.quantize_dynamic(source, path, weight_type=types.QInt8)
+    yield "recurrent", onnx.load(path), {"x": np.abs(normal(4, 8, 16))}
+    weights = {"filters": np.sign(normal(16, 16, 1, 1)), "matrix": np.sign(normal(16, 16))}
+    feed = {"x": np.abs(normal(2, 16, 4, 4))}
+    for opset in (11, 18):
+        onnx.save(proto(LAYERS, weights | {"shape": [0, 16, 16]}, opset), source)
+        quantization.quantize_dynamic(source, path, ["MatMul"], weight_type=types.QInt8)
+        yield f"dynamic{opset}", onnx.load(path), feed
+        for form, kind in itertools.product(quantization.QuantFormat, (types.QInt8, types.QUInt8)):
+            quantization.quantize_static(
+                source, path, Calibration(feed), form, activation_type=kind
+            )
+            yield f"{form}{opset}{kind}", onnx.load(path), feed
 
 
 @pytest.mark.skipif(
     not IS_X86 or shutil.which("qemu-x86_64") is None, reason="needs qemu-user, on x86-64"
 )
-def test_a_processor_without_vnni_gives_the_same_integers(tmp_path):
+def test_a_processor_without_vnni_gives_the_same_answers(tmp_path):
     expected = {}
-    for name, dtype in (("untuned", np.int8), ("int8", np.int8), ("uint8", np.uint8)):
-        net, output = mixed_network(dtype, 0, 24, 3)
-        model, feed = net.model(output), net.feed()
-        expected[name] = run(model, feed)[0]
-        if name != "untuned":
-            tuned(model, feed)
-        onnx.save(as_proto(model), tmp_path / f"{name}.onnx")
-        np.save(tmp_path / f"{name}.npy", feed["x"])
+    for name, source, feed in hazards(tmp_path):
+        models = {t: onnxfit.convert(source, target=t, data=feed).model for t in ("generic", "cpu")}
+        assert "If" not in op_counts(models["generic"])
+        for target, model in {"source": source, **models}.items():
+            expected[stem := f"{target}-{name}"] = run(models["generic"], feed)[0]
+            onnx.save(model, tmp_path / f"{stem}.onnx")
+            np.save(tmp_path / f"{stem}.npy", feed["x"])
     command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", RUN_EACH, *expected]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    matches = {n: np.array_equal(np.load(tmp_path / f"{n}.out.npy"), expected[n]) for n in expected}
-    assert matches == {"untuned": False, "int8": True, "uint8": True}
+    errors = {n: relative_error(np.load(tmp_path / f"{n}.out.npy"), y) for n, y in expected.items()}
+    wrong = [name for name, error in errors.items() if error > 0.005]
+    assert all(name.startswith("source") for name in wrong), errors
+    assert len(wrong) >= 10
+
+
+@pytest.mark.parametrize("largest", [64, 65])
+def test_weights_of_seven_bits_stay_as_they_are(largest):
+    text = "(uint8[4, 4] x) => (int32[4, 4] y) { y = MatMulInteger(x, w) }"
+    result = onnxfit.convert(proto(text, {"w": np.full((4, 4), largest, np.int8)}))
+    (weights,) = (tensor for tensor in result.model.graph.initializer if tensor.dims)
+    assert onnx.numpy_helper.to_array(weights).dtype == (np.int8 if largest == 64 else np.uint8)
+
+
+def test_a_table_that_is_also_weights_is_stored_once():
+    text = """(int64[4] ids) => (int32[4, 256] y) {
+        rows = Gather(table, ids)  x = Cast<to=2>(rows)  y = MatMulInteger(x, table) }"""
+    source = proto(text, {"table": normal(256, 256, std=40).astype(np.int8)})
+    result = onnxfit.convert(source, data={"ids": np.arange(4)}).model
+    assert result.ByteSize() < 1.3 * source.ByteSize()
+    assert not can_saturate(result)

@@ -138,7 +138,7 @@ def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> lis
 
 
 def copy_node(b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
-    """Append a node like another, under a new name, that reads other inputs."""
+    """Add a node like another, under a new name, that reads other inputs."""
     name = fresh_name(b.model, f"{b.prefix}/{node.op_type}")
     outputs = [
         ir.Value(
@@ -148,7 +148,10 @@ def copy_node(b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> i
     ]
     attributes = node.attributes.values()
     copy = ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name)
-    b.graph.append(copy)
+    if b.before is None:
+        b.graph.append(copy)
+    else:
+        b.graph.insert_before(b.before, copy)
     return copy
 
 

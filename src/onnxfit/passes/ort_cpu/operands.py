@@ -19,8 +19,6 @@ BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 QDQ_OPSET = 13
 """From here on scales may be per channel, and Pad, Clip and their kin take integers."""
 
-BYTE_ARITHMETIC_OPSET = 14
-
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 _FOLDED = ("Cast", "Mul", "Sub", "Pad", "Gather", "Transpose", "Reshape", "Tile", "Clip")

@@ -34,7 +34,9 @@ def read_interleaved(model: ir.Model, conv: ir.Node) -> ir.Value | None:
         return None
     b = Builder(model, before=conv)
     row = (dims(first(conv)) or [None])[-1]
-    rows = b.Reshape(first(transpose), [0, 0, row * channels if row else -1])
+    # On an empty batch, Reshape cannot work a size out.
+    lengths = b.const([0, 0, row * channels]) if row else _row_shape(b, first(transpose), channels)
+    rows = b.Reshape(first(transpose), lengths)
     kernels = b.Transpose(conv.inputs[1], perm=TO_CHANNELS_LAST)
     down, across = attribute(conv, "strides", [1, 1])
     top, left, bottom, right = attribute(conv, "pads", [0, 0, 0, 0])
@@ -49,3 +51,7 @@ def read_interleaved(model: ir.Model, conv: ir.Node) -> ir.Value | None:
         pads=[top, left * channels, bottom, right * channels],
     )
     return take_name(model, result, conv.outputs[0])
+
+
+def _row_shape(b: Builder, picture: ir.Value, channels: int) -> ir.Value:
+    return b.Mul(b.Gather(b.Shape(picture), [0, 1, 2]), [1, 1, channels])

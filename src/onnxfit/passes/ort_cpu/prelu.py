@@ -1,8 +1,9 @@
 """PRelu has a slow kernel, and none in the blocked layout.
 
-PRelu(x, a)  ->  x + (1 - a) * Relu(-1 * x)
+PRelu(x, a)  ->  Relu(x) + -a * Relu(-1 * x)
 
-With a factor for each channel, that becomes two blocked kernels which absorb the Relu and the Add.
+With a factor for each channel, the products are blocked kernels which absorb a Relu and the Add.
+One of the two terms is always zero, so nothing cancels, and an infinity stays one.
 """
 
 from __future__ import annotations
@@ -23,5 +24,5 @@ def expand_prelu(model: ir.Model, node: ir.Node) -> ir.Value | None:
     shape = dims(x) or []
     ones = np.ones((shape[1], 1, 1) if len(shape) == 4 and shape[1] else (), np.float32)
     b = Builder(model, before=node)
-    correction = b.Mul(b.Relu(b.Mul(x, -ones)), b.Sub(ones, slope))
-    return take_name(model, b.Add(correction, x), node.outputs[0])
+    correction = b.Mul(b.Relu(b.Mul(x, -ones)), b.Mul(-ones, slope))
+    return take_name(model, b.Add(b.Relu(x), correction), node.outputs[0])

@@ -16,6 +16,7 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, setting
 from onnxfit.graph.shapes import dims
 from onnxfit.passes.ort_cpu.channels import is_plain_resize, resized_axes
+from onnxfit.passes.ort_cpu.guards import where_finite
 from onnxfit.passes.ort_cpu.operands import has_qdq_opset
 from onnxfit.passes.rewrite import Rule, first, is_private, is_sound, made_by, take_name
 from onnxfit.passes.simplify.layout.transposes import permutation
@@ -46,7 +47,14 @@ def _multiply(model: ir.Model, node: ir.Node) -> ir.Value | None:
     found = _enlargement(model, resize) if resize and perm[:1] == [0] else None
     if found is None:
         return None
-    b = Builder(model, before=node)
+    chain = list(dict.fromkeys((found.node, node)))
+    result = where_finite(
+        model, chain, lambda end: _products(Builder(model, before=end), found, perm)
+    )
+    return take_name(model, result, node.outputs[0])
+
+
+def _products(b: Builder, found: _Enlargement, perm: list[int]) -> ir.Value:
     image = b.Transpose(first(found.node), perm=perm)
     shape = [found.before[axis] for axis in perm[1:]]
     # Last axis first, so that the large product has the longest rows.
@@ -54,12 +62,13 @@ def _multiply(model: ir.Model, node: ir.Node) -> ir.Value | None:
         if found.before[axis] == found.after[axis]:
             continue
         matrix, inner = _matrix(b, found, axis), math.prod(shape[position + 1 :])
+        outer = math.prod(shape[:position])
         if inner == 1:
-            image = b.MatMul(b.Reshape(image, [0, -1, shape[position]]), b.Transpose(matrix))
+            image = b.MatMul(b.Reshape(image, [0, outer, shape[position]]), b.Transpose(matrix))
         else:
-            image = b.MatMul(matrix, b.Reshape(image, [0, -1, shape[position], inner]))
+            image = b.MatMul(matrix, b.Reshape(image, [0, outer, shape[position], inner]))
         shape[position] = found.after[axis]
-    return take_name(model, b.Reshape(image, [0, *shape]), node.outputs[0])
+    return b.Reshape(image, [0, *shape])
 
 
 def _enlargement(model: ir.Model, node: ir.Node) -> _Enlargement | None:

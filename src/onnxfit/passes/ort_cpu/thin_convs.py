@@ -17,6 +17,7 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, scalar
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.passes.ort_cpu.blocks import BLOCK, whole_blocks
+from onnxfit.passes.ort_cpu.guards import where_finite
 from onnxfit.passes.ort_cpu.operands import (
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
@@ -91,12 +92,15 @@ def fold_pixels(model: ir.Model, conv: ir.Node) -> ir.Value | None:
         return None
     if rows.tile == columns.tile == 1:
         return None
-    end = tail[-1]
-    tiles = _tiled_conv(model, conv, end, rows, columns)
-    for node in tail[1:]:
-        tiles = copy_node(model, node, end, tiles)
-    result = _lay_out(Builder(model, before=end), tiles, rows, columns, shape[0])
-    substitute(model, end, take_name(model, result, end.outputs[0]))
+
+    def by_tiles(end: ir.Node) -> ir.Value:
+        tiles = _tiled_conv(model, conv, end, rows, columns)
+        for node in tail[1:]:
+            tiles = copy_node(model, node, end, tiles)
+        return _lay_out(Builder(model, before=end), tiles, rows, columns, shape[0])
+
+    result = where_finite(model, tail, by_tiles)
+    substitute(model, tail[-1], take_name(model, result, tail[-1].outputs[0]))
     discard([conv])
     return conv.outputs[0]
 
@@ -198,7 +202,9 @@ def _lay_out(b: Builder, tiles: ir.Value, rows: _Axis, columns: _Axis, channels:
     """With the channels last, a row of tiles is a row of pixels already."""
     pixels = b.Transpose(tiles, perm=TO_CHANNELS_LAST)
     if rows.tile > 1:
-        pixels = b.Reshape(pixels, [0, rows.tiles, columns.tiles, rows.tile, -1])
+        pixels = b.Reshape(
+            pixels, [0, rows.tiles, columns.tiles, rows.tile, columns.tile * channels]
+        )
         pixels = b.Transpose(pixels, perm=[0, 1, 3, 2, 4])
     pixels = b.Reshape(pixels, [0, rows.tiles * rows.tile, columns.tiles * columns.tile, channels])
     if rows.outputs % rows.tile or columns.outputs % columns.tile:

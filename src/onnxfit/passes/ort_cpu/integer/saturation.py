@@ -1,64 +1,158 @@
-"""Use int8 weights only on a processor that multiplies them by uint8 activations exactly.
+"""Keep products of 8-bit integers exact on x86 processors without VNNI.
 
-On x86 without VNNI the kernels use ``pmaddubsw``, which adds two products in a saturating int16.
-Depthwise kernels, and all that have uint8 weights, widen first, but the latter take twice as long.
-So the model asks the processor, with one product that would saturate:
+There the kernels for int8 weights use ``pmaddubsw``, which adds two products in a saturating int16.
+Depthwise kernels, and all that have uint8 weights, widen first. Adding 128 to the weights and to
+their zero points changes no number, but halves the speed with VNNI. So a model that is tuned for
+the CPU asks the processor, with one product that would saturate:
 
     weights = If(is_exact, DequantizeLinear(int8), DequantizeLinear(int8 + 128))
 
-Both branches give the same numbers. The runtime folds the question and the If when it loads the
-model, and then fuses what is left.
+The runtime folds the question and the If when it loads the model, and then fuses what is left.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, operand
-from onnxfit.graph.names import fresh_name
-from onnxfit.graph.scopes import all_nodes
+from onnxfit.graph.constants import attribute, constant_tensor, operand
+from onnxfit.graph.edit import following, remove_unused, replace_node
+from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.graph.shapes import static_shape
-from onnxfit.passes.ort_cpu.integer.unsigned import SHIFT, flip_sign
-from onnxfit.passes.ort_cpu.operands import has_qdq_opset, is_integer_product, zero_points
-from onnxfit.passes.rewrite import first, kind, made_by, set_input
+from onnxfit.graph.tensors import chunks
+from onnxfit.passes.legalize.retyping import copy_node
+from onnxfit.passes.manager import Context, Pass
+from onnxfit.passes.ort_cpu.guards import either
+from onnxfit.passes.ort_cpu.integer.unsigned import SHIFT, make_unsigned, shifted
+from onnxfit.passes.ort_cpu.operands import is_integer_product
+from onnxfit.passes.rewrite import first, made_by, set_input
+from onnxfit.passes.weights import dense, replaceable
 
+_INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
+_FUSED = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul"), ((1, 3),)),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), ((3, 5),)),
+    "MatMulIntegerToFloat": ((1, 5),),
+    "QAttention": ((1, 7),),
+    "DynamicQuantizeLSTM": ((1, 9), (2, 11)),
+}
+"""Where the operators that multiply integers by themselves have their weights and zero points."""
+_LARGEST_SAFE = 64  # Two of these, times 255, fit in an int16.
 _TRIAL_SIDE = 8  # A single row or column would take a kernel of its own.
 
 
-def guard_saturation(model: ir.Model) -> bool:
-    risky = {node: found for node in all_nodes(model.graph) if (found := _risky_weights(node))}
-    if not risky or not has_qdq_opset(model):
+@dataclass(frozen=True)
+class _Hazard:
+    product: ir.Node
+    reader: ir.Node
+    """What reads the int8 weights: the product itself, or a DequantizeLinear before it."""
+    places: tuple[tuple[int, int], ...]
+
+    def unsigned(self, b: Builder, flip: Callable[[ir.Value], ir.Value]) -> ir.Node:
+        """Add a copy of the reader that has uint8 weights."""
+        inputs = list(self.reader.inputs)
+        for weights, zeros in self.places:
+            inputs += [None] * (zeros + 1 - len(inputs))
+            if inputs[zeros] is None:
+                shape = () if self.reader is self.product else static_shape(inputs[1])
+                inputs[zeros] = b.const(np.zeros(shape or (), np.int8))
+            for index in (weights, zeros):
+                inputs[index] = flip(inputs[index] or first(self.reader))
+        return copy_node(b, self.reader, inputs)
+
+    def replace(self, model: ir.Model, *results: ir.Value) -> None:
+        if self.reader is self.product:
+            replace_node(model, self.product, *results)
+        else:
+            set_input(self.product, 1, *results)
+
+
+def _avoid_saturation(model: ir.Model, context: Context) -> bool:
+    """Give the products that could saturate uint8 on both sides."""
+    if not any(_hazards(model)):
         return False
-    is_exact = _trial(model)
-    for node, dequantize in risky.items():
-        b, (stored, scale, *_) = Builder(model, before=node), dequantize.inputs
-        zeros = zero_points(dequantize)
-        assert stored is not None
-        assert zeros is not None
-        signed = stored, scale, operand(dequantize, 2)
-        shifted_zeros = b.const(zeros + SHIFT, ir.DataType.UINT8)
-        unsigned = flip_sign(b, stored, ir.DataType.UINT8), scale, shifted_zeros
-        one, other = (_branch(b, dequantize, operands) for operands in (signed, unsigned))
-        set_input(node, 1, b.If(is_exact, then_branch=one, else_branch=other))
+    make_unsigned(model)
+    hazards = list(_hazards(model))
+    readers = {hazard.reader for hazard in hazards}
+
+    @cache
+    def flip(value: ir.Value) -> ir.Value:
+        # A table that others read too is stored once.
+        tensor = dense(value) if readers.issuperset(value.consumers()) else replaceable(value)
+        if tensor is None:
+            return _flip_sign(following(model, value), value)
+        return Builder(model, owner(value)).const(shifted(tensor), name=f"{value.name}/unsigned")
+
+    for hazard in hazards:
+        hazard.replace(model, *hazard.unsigned(Builder(model, before=hazard.product), flip).outputs)
+    remove_unused(model)
+    context.notes.append(
+        "Its int8 products are uint8, since x86 without VNNI gets int8 ones wrong."
+    )
     return True
 
 
-def _risky_weights(node: ir.Node) -> ir.Node | None:
-    """Return the DequantizeLinear of the int8 weights that a node multiplies by uint8."""
-    if not is_integer_product(node) or _is_depthwise(node):
-        return None
-    data, weights = (made_by(value, "DequantizeLinear") for value in node.inputs[:2])
-    if data is None or weights is None or zero_points(weights) is None:
-        return None
-    types = first(data).dtype, first(weights).dtype
-    return weights if types == (ir.DataType.UINT8, ir.DataType.INT8) else None
+AVOID_SATURATION = Pass("uint8-products", _avoid_saturation, is_optional=False)
 
 
-def _is_depthwise(node: ir.Node) -> bool:
-    shape = static_shape(node.inputs[1]) or ()
-    return kind(node) == "Conv" and shape[:2] == (attribute(node, "group", 1), 1)
+def guard_saturation(model: ir.Model) -> bool:
+    """Leave the choice between int8 and uint8 weights to the processor that loads the model."""
+    if not (hazards := list(_hazards(model))):
+        return False
+    is_exact = _trial(model)
+    for hazard in hazards:
+        branches = (partial(_branch, model, hazard, is_signed) for is_signed in (True, False))
+        hazard.replace(model, *either(Builder(model, before=hazard.product), is_exact, *branches))
+    return True
+
+
+def _branch(model: ir.Model, hazard: _Hazard, is_signed: bool, end: ir.Node) -> list[ir.Value]:
+    b = Builder(model, before=end)
+    if is_signed:
+        return list(copy_node(b, hazard.reader, hazard.reader.inputs).outputs)
+    return list(hazard.unsigned(b, partial(_flip_sign, b)).outputs)
+
+
+def _hazards(model: ir.Model) -> Iterator[_Hazard]:
+    for node in all_nodes(model.graph):
+        if node.op_type in _FUSED and node.domain in ("", "com.microsoft"):
+            reader, places = node, _FUSED[node.op_type]
+            if first(node).dtype == _INT8:  # Those kernels widen, and take no uint8 weights.
+                continue
+        elif is_integer_product(node):  # The runtime turns int8 activations into uint8.
+            reader, places = made_by(node.inputs[1], "DequantizeLinear") or node, ((0, 2),)
+        else:
+            continue
+        weights = [operand(reader, index) for index, _ in places]
+        if any(map(_is_large_int8, weights)) and not _is_depthwise(node, weights[0]):
+            yield _Hazard(node, reader, places)
+
+
+def _is_large_int8(weights: ir.Value | None) -> bool:
+    if weights is None or weights.dtype != _INT8:
+        return False
+    tensor = constant_tensor(weights)
+    return tensor is None or any(
+        part.min(initial=0) < -_LARGEST_SAFE or part.max(initial=0) > _LARGEST_SAFE
+        for part in chunks(tensor)
+    )
+
+
+def _is_depthwise(node: ir.Node, weights: ir.Value | None) -> bool:
+    shape = static_shape(weights) or ()
+    return node.op_type in ("Conv", "QLinearConv") and shape[:2] == (attribute(node, "group", 1), 1)
+
+
+def _flip_sign(b: Builder, value: ir.Value) -> ir.Value:
+    """Shift by nodes that every release of the runtime has, and folds if it can."""
+    if (tensor := dense(value)) is not None and len(tensor.shape) < 2:
+        return b.const(shifted(tensor))
+    return b.cast(b.Add(b.cast(value, ir.DataType.INT32), SHIFT), _UINT8)
 
 
 def _trial(model: ir.Model) -> ir.Value:
@@ -66,13 +160,3 @@ def _trial(model: ir.Model) -> ir.Value:
     shape = (_TRIAL_SIDE, _TRIAL_SIDE)
     sums = b.MatMulInteger(np.full(shape, 255, np.uint8), np.full(shape, 127, np.int8))
     return b.Equal(b.ReduceMin(sums, keepdims=0), _TRIAL_SIDE * 255 * 127)
-
-
-def _branch(b: Builder, dequantize: ir.Node, operands: tuple[ir.Value | None, ...]) -> ir.Graph:
-    name = fresh_name(b.model, f"{b.prefix}/weights")
-    graph = ir.Graph([], [], nodes=[], name=name)
-    axis = attribute(dequantize, "axis")
-    graph.outputs.append(
-        Builder(b.model, graph, prefix=name).DequantizeLinear(*operands, axis=axis)
-    )
-    return graph

@@ -10,22 +10,23 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, constant_tensor, operand
+from onnxfit.graph.constants import attribute, constant_tensor, operand, scalar
 from onnxfit.graph.edit import following, interpose, remove_unused
 from onnxfit.graph.kinds import MEASURERS, QUANTIZERS, REARRANGERS
 from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.passes.ort_cpu.operands import (
-    BYTE_ARITHMETIC_OPSET,
     byte_dequantizer,
     has_qdq_opset,
     is_integer_product,
     zero_points,
 )
 from onnxfit.passes.rewrite import first, is_sound, kind, set_input
+from onnxfit.passes.simplify.qdq.groups import is_per_tensor
 from onnxfit.passes.weights import dense, derive
 
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 SHIFT = 128
+_UNIT = (1.0, 0)
 
 _SHIFTING = REARRANGERS | {"Concat", "Split", "Slice", "Gather", "Expand", "Tile", "Pad"}
 _SHIFTING |= {"Clip", "Max", "Min", "MaxPool", "ReduceMax", "ReduceMin"}
@@ -50,13 +51,7 @@ def make_unsigned(model: ir.Model) -> bool:
     return bool(shifter.unsigned)
 
 
-def flip_sign(b: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Flip the top bit. A Cast between integers keeps the low bits, and an Add wraps."""
-    working = _UINT8 if b.opset >= BYTE_ARITHMETIC_OPSET else ir.DataType.INT32
-    return b.cast(b.Add(b.cast(value, working), SHIFT), dtype)
-
-
-def _shifted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def shifted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     shape = tensor.shape.numpy()
     return derive(lambda: tensor.numpy().view(np.uint8) ^ SHIFT, _UINT8, shape, [tensor])
 
@@ -72,19 +67,22 @@ class _Shifter:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.unsigned: dict[ir.Value, ir.Value] = {}
+        self._grids: dict[ir.Value | None, tuple[float, int]] = {}
+        """The scale and the int8 zero point that a value is known by."""
 
     def visit(self, node: ir.Node) -> None:
         op_type = kind(node)
         if op_type == "QuantizeLinear" and _is_signed(node):
             node.attributes.pop("output_dtype", None)
-            self._shift_zero_point(node)
+            self._shift_zero_point(node, node.outputs[0])
             self._shift_outputs(node)
         elif op_type == "DequantizeLinear" and _is_signed(node) and self._should_shift(node):
-            self._shift_zero_point(node)
+            self._shift_zero_point(node, first(node))
             node.replace_input_with(0, self._as_unsigned(first(node)))
         elif op_type in _INDIFFERENT and first(node) in self.unsigned:
             node.replace_input_with(0, self.unsigned[first(node)])
         elif op_type in _SHIFTING and self._reads_shifted(node):
+            self._grids |= dict.fromkeys(node.outputs, self._grids.get(first(node), _UNIT))
             for index, value in enumerate(node.inputs):
                 if value is not None and value.dtype == _INT8:
                     node.replace_input_with(index, self._as_unsigned(value))
@@ -109,15 +107,18 @@ class _Shifter:
             if other is not output
         )
 
-    def _shift_zero_point(self, node: ir.Node) -> None:
-        zeros = zero_points(node)
+    def _shift_zero_point(self, node: ir.Node, steps: ir.Value) -> None:
+        zeros, scale = zero_points(node), scalar(node.inputs[1]) or 0
         assert zeros is not None
+        if is_per_tensor(node) and 1e-30 < scale < 1e30:
+            self._grids.setdefault(steps, (scale, int(zeros.flat[0])))
         set_input(node, 2, Builder(self.model, before=node).const(zeros + SHIFT, _UINT8))
 
     def _shift_outputs(self, node: ir.Node) -> None:
         for output in [value for value in node.outputs if value.dtype == _INT8]:
             output.type = ir.TensorType(_UINT8)
-            self.unsigned[interpose(output, lambda value: self._convert(value, _INT8))] = output
+            signed = interpose(output, lambda value: self._convert(value, _INT8))
+            self.unsigned[signed], self._grids[signed] = output, self._grids.get(output, _UNIT)
 
     def _as_unsigned(self, value: ir.Value) -> ir.Value:
         if value not in self.unsigned:
@@ -125,10 +126,13 @@ class _Shifter:
                 self.unsigned[value] = self._convert(value, _UINT8)
             else:
                 builder = Builder(self.model, owner(value))
-                self.unsigned[value] = builder.const(
-                    _shifted(tensor), name=f"{value.name}/unsigned"
-                )
+                self.unsigned[value] = builder.const(shifted(tensor), name=f"{value.name}/unsigned")
         return self.unsigned[value]
 
     def _convert(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        return flip_sign(following(self.model, value), value, dtype)
+        """Quantise again on the same grid, which is how every runtime changes such a type."""
+        b, (scale, zero) = following(self.model, value), self._grids.get(value, _UNIT)
+        points = np.int8(zero), np.uint8(zero + SHIFT)
+        old, new = points if dtype == _UINT8 else points[::-1]
+        step = b.const(np.float32(scale))
+        return b.QuantizeLinear(b.DequantizeLinear(value, step, old), step, new)
