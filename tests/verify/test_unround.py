@@ -116,3 +116,18 @@ def test_pixels_that_are_rounded_to_bytes_are_numbers_and_not_labels():
     result = onnxfit.convert(source, precision="fp16")
     assert result.narrow_share == 1
     assert not onnxfit.check(wrong, source).ok
+
+
+def test_int8_and_uint8_are_alike_in_small_values_and_in_what_enters_a_decision():
+    text = """(float[8, 16] x) => (float[8, 18] y, int64[8, 1] best) {
+        q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
+        w = DequantizeLinear(stored, tiny)  h = MatMul(d, w)  r = QuantizeLinear(h, coarse, lowest)
+        wider = Pad(r, pads, lowest)  y = DequantizeLinear(wider, coarse, lowest)
+        framed = Pad(q, pads)  best = ArgMax<axis=1>(framed)
+    }"""
+    weights = {"step": np.float32(0.02), "zero": np.int8(40), "lowest": np.int8(-128)}
+    weights |= {"tiny": np.float32(1e-5), "coarse": np.float32(1), "pads": [0, 1, 0, 1]}
+    source = proto(text, weights | {"stored": normal(16, 16, std=40).astype(np.int8)})
+    result = onnxfit.convert(source, data={"x": normal(8, 16)})
+    assert any("uint8" in note for note in result.notes)
+    assert max(record.error for record in result.outputs) == 0

@@ -1,6 +1,7 @@
 """Taking the rounding of activations out of a quantised model.
 
 Each integer activation gets a float beside it that holds the same steps, clipped and not rounded.
+The steps count from the zero point, so small ones keep their digits in int8 and uint8 alike.
 Whatever can read that float does, and the integers die out. Weights stay as they are.
 """
 
@@ -59,7 +60,7 @@ def unround(model: ir.Model, keep: Collection[str] = (), *, regrid: bool = False
     for port in list(model.graph.outputs):
         if port in lifter.steps and port.name not in keep:
             lifter.found.zero_points[name_of(port)] = lifter.zero_points.get(port, 0.0)
-            lifter.replace(Builder(model), port, lifter.steps[port], FLOAT)
+            lifter.replace(b := Builder(model), port, lifter.as_steps(b, port), FLOAT)
     remove_unused(model)
     return lifter.found
 
@@ -122,11 +123,11 @@ class _Lifter:
         elif _casts_to_steps(node):
             self.steps[result] = self._rounded(b, b.cast(x, FLOAT))
         elif kind == "Cast" and is_lifted and result.dtype in FLOATS:
-            self.replace(b, result, self.steps[x])
+            self.replace(b, result, self.as_steps(b, x))
         elif kind == "Cast" and is_lifted and result.dtype and 8 <= result.dtype.bitwidth <= 32:
-            self.steps[result] = _wrapped(b, self.steps[x], result)
+            self.steps[result] = _wrapped(b, self.as_steps(b, x), result)
         elif kind in _ARITHMETIC and is_lifted:
-            total = b.op(kind, *(self._as_steps(b, value) for value in node.inputs))
+            total = b.op(kind, *(self.as_steps(b, value) for value in node.inputs))
             self.steps[result] = _wrapped(b, total, result)
         elif is_lifted and (kind in _KEEP_STEPS or kind in _READ_STEPS):
             self._copy_in_floats(b, node)
@@ -139,14 +140,16 @@ class _Lifter:
         bodies = subgraphs(node)
         for index, result in enumerate(list(node.outputs)):
             if any(body.outputs[index] in self.steps for body in bodies):
+                zero = self.zero_points[result] = self.zero_points.get(bodies[0].outputs[index], 0)
                 for body in bodies:
-                    steps = self._as_steps(b := Builder(self._model, body), body.outputs[index])
+                    steps = self.as_steps(
+                        b := Builder(self._model, body), body.outputs[index], zero
+                    )
                     body.outputs.append(b.Identity(steps))
                 node.resize_outputs(len(node.outputs) + 1)
                 self.steps[result] = new = node.outputs[-1]
                 new.name = fresh_name(self._model, f"{result.name}/steps")
                 new.type, new.shape = ir.TensorType(FLOAT), result.shape
-                self.zero_points[result] = self.zero_points.get(bodies[0].outputs[index], 0.0)
 
     def _copy_in_floats(self, b: Builder, node: ir.Node) -> None:
         data = next(value for value in node.inputs if value in self.steps)
@@ -157,16 +160,19 @@ class _Lifter:
         # The copy takes the name, by which a decision is paired.
         name, node.name = name_of(node), fresh_name(self._model, f"{node.name}/rounded")
         copy = clone_node(node, fresh_name(self._model, f"{name}/steps"))
-        copy.name = name
+        copy.name, zero = name, self.zero_points.get(data, 0.0)
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype == data.dtype:
-                copy.replace_input_with(index, self._as_steps(b, value))
+                copy.replace_input_with(index, self.as_steps(b, value, zero))
+        if node.op_type == "Pad" and operand(node, 2) is None and zero:
+            copy.resize_inputs(max(3, len(copy.inputs)))
+            copy.replace_input_with(2, b.const(-zero))
         owner(node).insert_before(node, copy)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.shape = old.shape
             if old.dtype == data.dtype:
                 new.type, self.steps[old] = ir.TensorType(FLOAT), new
-                self.zero_points[old] = self.zero_points.get(data, 0.0)
+                self.zero_points[old] = zero
             elif old.name:
                 self.replace(b, old, new)
 
@@ -217,23 +223,28 @@ class _Lifter:
         parameters: Sequence[ir.Value | None],
         axis: int,
     ) -> None:
-        scale, zero, *_ = (*(_along(b, each, x, axis) for each in parameters), None)
-        steps = self._rounded(b, b.Div(b.cast(x, FLOAT), scale))
-        dtype = result.dtype or ir.DataType.UINT8
-        ends = {"min": float(dtype.min), "max": float(dtype.max)}
-        self.steps[result] = b.Clip(b.Add(steps, zero) if zero else steps, **ends)
-        self.zero_points[result] = scalar([*parameters, None][1]) or 0.0
+        scale, zero = (*parameters, None)[:2]
+        steps = self._rounded(b, b.Div(b.cast(x, FLOAT), _along(b, scale, x, axis)))
+        dtype, origin = result.dtype or ir.DataType.UINT8, scalar(zero) or 0.0
+        if zero is not None and scalar(zero) is None:
+            steps = b.Add(steps, _along(b, zero, x, axis))
+        self.steps[result] = b.Clip(steps, min=dtype.min - origin, max=dtype.max - origin)
+        self.zero_points[result] = origin
 
     def _real(self, b: Builder, given: Sequence[ir.Value | None], axis: int) -> ir.Value:
         """Return the numbers that integers with a scale and a zero point stand for."""
-        value = self._as_steps(b, given[0])
-        scale, zero, *_ = (*(_along(b, each, value, axis) for each in given[1:]), None)
-        value = b.Sub(value, zero) if zero else value
-        return b.Mul(value, scale) if scale else value
+        steps, scale, zero = (*given, None)[:3]
+        value = self.as_steps(b, steps, scalar(zero) or 0.0)
+        if zero is not None and scalar(zero) is None:
+            value = b.Sub(value, _along(b, zero, value, axis))
+        return b.Mul(value, _along(b, scale, value, axis)) if scale else value
 
-    def _as_steps(self, b: Builder, value: ir.Value | None) -> ir.Value:
+    def as_steps(self, b: Builder, value: ir.Value | None, origin: float = 0) -> ir.Value:
+        """Return a value as floats, less ``origin``."""
         assert value is not None
-        return self.steps.get(value) or b.cast(value, FLOAT)
+        steps = self.steps.get(value) or b.cast(value, FLOAT)
+        shift = self.zero_points.get(value, 0) - origin
+        return b.Add(steps, shift) if shift else steps
 
     def _rounded(self, b: Builder, steps: ir.Value) -> ir.Value:
         return b.Div(b.Round(b.Mul(steps, self._grid)), self._grid) if self._regrid else steps

@@ -82,7 +82,8 @@ class _Shifter:
         elif op_type in _INDIFFERENT and first(node) in self.unsigned:
             node.replace_input_with(0, self.unsigned[first(node)])
         elif op_type in _SHIFTING and self._reads_shifted(node):
-            self._grids |= dict.fromkeys(node.outputs, self._grids.get(first(node), _UNIT))
+            grid = next((self._grids[v] for v in node.inputs if v in self._grids), _UNIT)
+            self._grids |= {v: self._grids.get(v, grid) for v in (*node.inputs, *node.outputs) if v}
             for index, value in enumerate(node.inputs):
                 if value is not None and value.dtype == _INT8:
                     node.replace_input_with(index, self._as_unsigned(value))
