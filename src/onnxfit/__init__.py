@@ -7,6 +7,7 @@ from onnxfit.version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from onnxfit.api import check, convert
+    from onnxfit.commands.record import record
     from onnxfit.errors import (
         GraphError,
         InputError,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         VerificationError,
     )
     from onnxfit.report.result import Inputs, NodeRecord, OutputRecord, Problem, Result
+    from onnxfit.report.together import FolderResult
 else:
 
     def __getattr__(name: str) -> object:
@@ -28,8 +30,9 @@ else:
 
         if name not in __all__:
             raise AttributeError(f"module 'onnxfit' has no attribute {name!r}")
-        module = "api" if name in ("check", "convert") else "report.result"
-        module = "errors" if name.endswith("Error") else module
+        homes = {"check": "api", "convert": "api", "record": "commands.record"}
+        homes["FolderResult"] = "report.together"
+        module = homes.get(name, "errors" if name.endswith("Error") else "report.result")
         return getattr(importlib.import_module(f"onnxfit.{module}"), name)
 
     def __dir__() -> list[str]:
@@ -37,6 +40,7 @@ else:
 
 
 __all__ = [
+    "FolderResult",
     "GraphError",
     "InputError",
     "Inputs",
@@ -56,4 +60,5 @@ __all__ = [
     "__version__",
     "check",
     "convert",
+    "record",
 ]

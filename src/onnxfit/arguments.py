@@ -47,6 +47,13 @@ def build_parser() -> argparse.ArgumentParser:
     _check(
         verb("check", "List why a model is refused or wrong.", "MODEL [--against SOURCE] [options]")
     )
+    _record(
+        verb(
+            "record",
+            "Run a Python program, and keep the inputs that it gives its models.",
+            "-o SAMPLES -- COMMAND ...",
+        )
+    )
     _targets(
         verb("targets", "List, show or probe targets.", "[show NAME | probe NAME -o FILE.toml]")
     )
@@ -58,12 +65,14 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="an .onnx, .tflite, .keras, .h5 or .pb file, or a SavedModel folder",
+        help="an .onnx, .tflite, .keras, .h5 or .pb file, a SavedModel, a folder of models or a"
+        " .task bundle",
     )
     add(
         "-o",
         "--output",
-        help="a .onnx file, or .xml for OpenVINO IR (default: STEM_fp16.onnx beside the source)",
+        help="a .onnx file, .xml for OpenVINO IR, or for a folder of models a folder"
+        " (default: STEM_fp16.onnx beside the source)",
     )
     add(
         "--precision",
@@ -112,7 +121,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODEL", help="an ONNX model")
+    parser.add_argument("source", metavar="MODEL", help="an ONNX model, or a folder of them")
     parser.add_argument(
         "--against",
         metavar="SOURCE",
@@ -124,6 +133,13 @@ def _check(parser: argparse.ArgumentParser) -> None:
     _source_options(add)
     _verification_options(parser)
     _report_options(parser)
+
+
+def _record(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit status is the program's. The samples hold its inputs as they are."
+    add = parser.add_argument
+    add("-o", "--output", metavar="SAMPLES", required=True, help="a folder, for --data to read")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python app.py")
 
 
 def _targets(parser: argparse.ArgumentParser) -> None:
@@ -205,7 +221,7 @@ def _verification_options(parser: argparse.ArgumentParser) -> Callable[..., Any]
         "--data",
         action="append",
         metavar="PATH",
-        help="* samples: .npz, .npy, test_data_set_*, images, or a folder of them"
+        help="* samples: arrays, CSV, JSON, text, sounds, images, a folder of them, or a recording"
         " (default: generated)",
     )
     add(

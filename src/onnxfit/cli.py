@@ -19,7 +19,8 @@ from onnxfit.errors import INTERRUPTED, OnnxfitError, OutputError, UsageError, V
 from onnxfit.options import FINISHING, Options
 from onnxfit.report.result import SCHEMA_VERSION, Result
 from onnxfit.report.terminal import summarise_check, summarise_conversion
-from onnxfit.report.words import printable
+from onnxfit.report.together import FolderResult, summarise_folder
+from onnxfit.report.words import count, printable, size
 from onnxfit.version import __version__
 
 _STOPS = ("SIGINT", "SIGTERM", "SIGHUP")
@@ -27,7 +28,8 @@ _STOPS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 def program() -> int:
     """Run the command as a process of its own."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin at start-up.
+    if sys.argv[1:2] != ["record"]:  # The user's program gets the user's environment.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at start-up.
     _on_signals(signal.default_int_handler)
     startup.owns_process = True
     with startup.collecting_seldom():
@@ -53,17 +55,20 @@ def main(arguments: Sequence[str], finishing: Callable[[], None] = lambda: None)
         elif _has_terminal() and "--verbose" not in arguments:
             _show_progress(stage)
 
+    as_json = "--json" in arguments and arguments[0] != "record"
     try:
         given = vars(build_parser().parse_args(arguments))
         given |= {name: dict(given[name]) for name in MAPPINGS if given.get(name)}
         given["progress"] = progress
         verb = given.pop("verb")
+        if verb == "record":
+            return _record(given["output"], given["command"])
         return _targets(given) if verb == "targets" else _model(verb, given)
     except OnnxfitError as error:
-        _complain(error, as_json="--json" in arguments)
+        _complain(error, as_json=as_json)
         return error.exit_status
     except KeyboardInterrupt:
-        _complain(OnnxfitError("interrupted"), as_json="--json" in arguments)
+        _complain(OnnxfitError("interrupted"), as_json=as_json)
         return INTERRUPTED
 
 
@@ -73,8 +78,38 @@ def _model(verb: str, given: dict[str, Any]) -> int:
         result, summarise = api.convert(**given), summarise_conversion
     else:
         result, summarise = api.check(given.pop("source"), **given), summarise_check
-    _tell(json.dumps(result.to_json(), indent=2) if as_json else summarise(result))
+    if as_json:
+        _tell(json.dumps(result.to_json(), indent=2))
+    else:
+        _tell(summarise_folder(result) if isinstance(result, FolderResult) else summarise(result))
     return 0 if result.ok else 1
+
+
+def _record(samples: str, command: list[str]) -> int:
+    """Standard output is the program's, so the account goes to standard error."""
+    from onnxfit.commands.record import record_command
+
+    if not (command := command[1:] if command[:1] == ["--"] else command):
+        raise UsageError("record needs a command, as in onnxfit record -o samples -- python app.py")
+    try:
+        status, recorded = record_command(samples, command)
+    except OSError as error:
+        raise OutputError(f"cannot record in {samples}: {error.strerror or error}") from None
+    lines = [
+        f"{folder.name}: {count(len(files), 'sample')},"
+        f" {size(sum(file.stat().st_size for file in files))}"
+        for folder, files in recorded.items()
+    ]
+    if lines:
+        heading = f"recorded the inputs of {count(len(lines), 'model')} in {samples}"
+        ending = "These files hold your data as the program fed it. Give the folder to --data."
+        _warn("\n".join([heading, *lines, ending]))
+    else:
+        _warn(
+            "nothing was recorded: no Python process ran a model on ONNX Runtime or LiteRT\n"
+            "A Python started with -I, -E or -S is not seen; use `with onnxfit.record(...)` there."
+        )
+    return status
 
 
 def _targets(given: dict[str, Any]) -> int:

@@ -212,10 +212,23 @@ def listing(names: Collection[str], most: int = 12) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+class SharedGlob(str):
+    """A glob for all the models of a folder, which has to match in only one of them."""
+
+    has_matched = False
+
+
+def matches_elsewhere(glob: str, found: Collection[str]) -> bool:
+    """Say whether a glob may match in another model. Such a one remembers if it matched here."""
+    if isinstance(glob, SharedGlob):
+        glob.has_matched |= bool(found)
+    return isinstance(glob, SharedGlob)
+
+
 def matching(flag: str, glob: str, names: Collection[str]) -> list[str]:
     """Return the names that a glob matches. An exact name wins, since names may hold brackets."""
     found = [glob] if glob in names else [name for name in names if fnmatchcase(name, glob)]
-    if not found:
+    if not (matches_elsewhere(glob, found) or found):
         raise UsageError(f"{flag} {glob!r} matches nothing; the model has {listing(names)}")
     return found
 

@@ -1,12 +1,19 @@
 """Gathering samples for a small model, with ONNX Runtime as the source."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnxruntime.capi.onnxruntime_pybind11_state as ort_errors
 
+from onnxfit.commands.sampling import choose_samples, open_job
 from onnxfit.errors import RunnerError
+from onnxfit.importers import read_source
+from onnxfit.importers.source import Workspace
 from onnxfit.options import Options
+from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.samples import gather_samples, pair_state, probe_samples
 from tests.support import parse, proto, run
 
@@ -72,3 +79,19 @@ def trial(text, weights=None, opset=18, **options):
 
 def i64(*numbers):
     return np.array(numbers, np.int64)
+
+
+def chosen(model, **options):
+    """Return the samples and the notes that a job on this file would have, each as its feeds."""
+    with ExitStack() as cleanup:
+        checked = Options.from_keywords(options)
+        scratch = Path(cleanup.enter_context(TemporaryDirectory()))
+        runtime = cleanup.enter_context(OnnxRuntime(checked.limits, scratch))
+        job = open_job(Workspace(checked, scratch, cleanup, runtime), [model])
+        source = read_source(model, job)
+        samples = choose_samples(source, {}, job).samples
+        return [sample.steps() for sample in samples], " ".join(source.notes)
+
+
+def first_steps(model, name, **options):
+    return [steps[0][name] for steps in chosen(model, **options)[0]]

@@ -11,22 +11,22 @@ import onnx
 import onnx_ir as ir
 import psutil
 
+from onnxfit.commands.sampling import choose_samples, release
 from onnxfit.errors import LimitError
 from onnxfit.graph.clone import clone
 from onnxfit.graph.floats import PRECISIONS
 from onnxfit.graph.memory import describe_peak_memory, largest_value
 from onnxfit.graph.names import name_of
-from onnxfit.importers.onnx.reference import OnnxReference, for_cpu
+from onnxfit.importers.onnx.reference import for_cpu
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.options import Options, by_name
 from onnxfit.passes.interface import apply_io_changes
 from onnxfit.runtimes.devices import Device
-from onnxfit.samples import Reserves, gather_samples, pair_state
+from onnxfit.samples import Reserves, pair_state
 from onnxfit.samples.io_change import IoChange
 from onnxfit.targets import Profile
-from onnxfit.verify.answers import Answers
 from onnxfit.verify.harness import Harness
-from onnxfit.verify.reference import TOLERANCES, ChangedReference
+from onnxfit.verify.reference import TOLERANCES
 from onnxfit.verify.runnable import has_randomness
 from onnxfit.verify.standard import Standard, set_standard
 from onnxfit.version import __version__
@@ -43,10 +43,8 @@ def open_standard(
     source: Source, changes: Mapping[str, IoChange], workspace: Workspace, tolerance: float
 ) -> Standard:
     """Choose the samples, and get the source's answers through the ``changes`` of its interface."""
-    assert source.reference is not None
     assert source.as_read is not None
     options, model, original = workspace.options, source.model, source.as_read
-    reference = ChangedReference(source.reference, changes) if changes else source.reference
     if changes:
         apply_io_changes(original := clone(original), changes)
     options.progress("running the source")
@@ -56,9 +54,8 @@ def open_standard(
             f"running the source is past the memory limit: {name!r} alone takes"
             f" {size / 1e9:,.1f} GB, which is more than this machine has (--no-verify runs nothing)"
         )
-    state = {**source.state, **pair_state(model, options.state)}
-    answers = Answers(reference, state, set(source.state.values()), workspace.scratch)
-    samples = gather_samples(model, options, state, answers.ask, changes)
+    workspace.cleanup.callback(release, source)  # The runtime may go on to other models.
+    samples, answers, state, _ = choose_samples(source, changes, workspace)
     outputs = {name_of(port): port for port in model.graph.outputs}
     integers = [name for name, port in outputs.items() if port.dtype and port.dtype.is_integer()]
     harness = Harness(
@@ -76,8 +73,7 @@ def open_standard(
     )
     reserves = Reserves(model, options, state, answers.ask, samples)
     standard = set_standard(harness, reserves, workspace.cleanup, is_import=source.format != "onnx")
-    if isinstance(source.reference, OnnxReference):
-        source.reference.release()
+    release(source)
     return standard
 
 

@@ -51,14 +51,19 @@ def draft_folder(output: Path) -> Iterator[Path]:
     """
     with ExitStack() as cleanup:
         try:
-            for parent in reversed(output.parents):
-                if not parent.exists():
-                    parent.mkdir(exist_ok=True)
-                    cleanup.callback(_remove_if_empty, parent)
+            make_parents(output, cleanup)
             folder = cleanup.enter_context(temporary_folder(output.parent, _DRAFT))
         except OSError as error:
             raise OutputError(f"cannot write in {output.parent}: {error.strerror}") from None
         yield folder
+
+
+def make_parents(path: Path, cleanup: ExitStack) -> None:
+    """Make the folders on the way to a path. Those that are still empty at ``cleanup`` go again."""
+    for parent in reversed(path.parents):
+        if not parent.exists():
+            parent.mkdir(exist_ok=True)
+            cleanup.callback(_remove_if_empty, parent)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from pathlib import Path
 
 import onnx
@@ -36,6 +37,19 @@ def choose_output(source: Path | None, output: PathLike | None, label: str | Non
     return None if source is None else _default(source, label)
 
 
+def choose_folder(source: Path, output: PathLike | None, label: str | None) -> Path:
+    """Return the folder for the models of a folder or a bundle."""
+    if output is None:
+        return _default(source, label or "fit").with_suffix("")
+    path = Path(output)
+    if not path.is_dir() and (path.exists() or path.suffix.lower() in (".onnx", ".xml")):
+        raise UsageError(
+            f"{source} is a folder or a bundle, so -o names a folder, not the file {path};"
+            " to convert one model, name that model's file"
+        )
+    return path
+
+
 def certain_side_files(path: Path, external_data: ExternalData) -> list[Path]:
     """Return the side files that the options alone call for."""
     if path.suffix.lower() == ".xml":
@@ -49,6 +63,8 @@ def _default(source: Path, label: str | None) -> Path:
     if source.name in ("", ".."):
         source = source.resolve()
     stem = source.name if source.is_dir() else source.stem
+    if source.suffix.lower() != ".task" and detect_format(source) == "archive":
+        stem, label = re.sub(r"\.(tar|onnx|tflite|pb)$", "", stem), label or "fit"
     folder = source.parent if os.access(source.parent, os.W_OK) else Path()
     path = folder / (f"{stem}_{label}.onnx" if label else f"{stem}.onnx")
     return path.with_stem(f"{stem}_fit") if path.name.lower() == source.name.lower() else path

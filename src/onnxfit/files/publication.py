@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
-from collections.abc import Collection, Iterable, Sequence
+import shutil
+import stat
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from onnxfit.errors import OutputError, UsageError
-from onnxfit.files.atomic import draft_folder, rename_together, take_permissions
+from onnxfit.errors import InputError, OutputError, UsageError
+from onnxfit.files.atomic import draft_folder, make_parents, rename_together, take_permissions
 from onnxfit.files.destination import is_ours
 from onnxfit.files.model_files import side_files
+
+_MAKE_ROOM = "remove it, or name another folder with -o"
 
 
 @dataclass
@@ -34,7 +39,12 @@ class Publication:
     """Any number of outputs. Leaving the ``with`` block discards all that was not published."""
 
     def __init__(self, sources: Collection[Path] = ()) -> None:
-        self._sources = sources
+        self._sources = list(sources)
+        self._copies: dict[Path, Path] = {}
+        self._links: dict[Path, Path] = {}
+        self._copied: list[tuple[Path, Path]] = []
+        """Each copy's draft, and its name."""
+        self._folder = Path()
         self._outputs: dict[Path, _Output] = {}
         self._cleanup = ExitStack()
 
@@ -65,11 +75,52 @@ class Publication:
         self._outputs[path].drafts = drafts
         return self._outputs[path].files
 
+    def protect(self, sources: Iterable[Path]) -> None:
+        """Add to the files that nothing may replace."""
+        self._sources += sources
+
+    def vet_in_folder(self, path: Path) -> None:
+        """Raise unless a model may be written where the user named only the folder."""
+        self._vet(path, (), is_named=True)
+        if os.path.lexists(path) and not is_ours(path):
+            raise UsageError(f"{path} exists and is not from onnxfit; {_MAKE_ROOM}")
+
+    def copy_later(
+        self, folder: Path, files: Mapping[Path, Path], links: Mapping[Path, Path]
+    ) -> None:
+        """Plan copies and links, by their names in a folder. Raise if one would replace a file."""
+        self._folder = folder
+        self._copies = {folder / name: source for name, source in files.items()}
+        self._links = {folder / name: target for name, target in links.items()}
+        self._missing()
+
+    def copy(self) -> list[Path]:
+        """Draft the planned copies that are not there yet; return the names of all of them."""
+        if missing := self._missing():
+            drafts = self._cleanup.enter_context(draft_folder(self._folder / "copies"))
+        for index, path in enumerate(missing):
+            draft = drafts / str(index)
+            if path in self._links:
+                draft.symlink_to(self._links[path])
+            else:
+                _copy(self._copies[path], draft)
+            make_parents(path, self._cleanup)
+            self._copied.append((draft, path))
+        return [*self._copies, *self._links]
+
+    def withdraw(self) -> None:
+        """Publish nothing of what was kept so far."""
+        for output in self._outputs.values():
+            output.drafts = ()
+
     def publish(self) -> None:
         """Give all that was kept its name, or else change nothing."""
         outputs = [output for output in self._outputs.values() if output.drafts]
         leaving: list[tuple[Path, Path]] = []
-        arriving: list[tuple[Path, Path]] = []
+        arriving = list(self._copied)
+        for _, path in arriving:
+            if os.path.lexists(path):
+                raise OutputError(f"{path} appeared during the job; nothing was written")
         for output in outputs:
             path, *beside = files = output.files
             earlier = self._vet(path, beside, output.is_named)
@@ -89,6 +140,24 @@ class Publication:
                 f"cannot write {next(names, Path('the result')).name}: {error.strerror};"
                 " nothing was written"
             ) from None
+
+    def _missing(self) -> list[Path]:
+        """Return the copies to make. A file that is one of the job's own outputs is not copied."""
+        own = {f.absolute() for each in self._outputs.values() for f in (each.path, *each.files)}
+        self._copies = {k: v for k, v in self._copies.items() if k.absolute() not in own}
+        missing = []
+        for path in (*self._copies, *self._links):
+            if not os.path.lexists(path):
+                missing.append(path)
+            elif not self._is_in_place(path):
+                raise UsageError(f"{path} exists and differs from the source's; {_MAKE_ROOM}")
+        return missing
+
+    def _is_in_place(self, path: Path) -> bool:
+        if path in self._links:
+            return os.path.realpath(path) == os.path.realpath(path.parent / self._links[path])
+        source = self._copies[path]
+        return _is_among(path, [source]) or filecmp.cmp(path, source, shallow=False)
 
     def _vet(self, path: Path, beside: Sequence[Path], is_named: bool) -> list[Path]:
         """Raise unless these files may be written; return the side files that go with the old."""
@@ -113,6 +182,14 @@ class Publication:
                     f"the weights would replace {file}, which {cause}; name another output with -o"
                 )
         return [file for file in earlier if file not in readers]
+
+
+def _copy(source: Path, draft: Path) -> None:
+    """A private file stays private, and one from a read-only cache does not stay read-only."""
+    if not os.access(source, os.R_OK):
+        raise InputError(f"cannot read {source}, which is to be copied")
+    shutil.copyfile(source, draft)
+    draft.chmod(source.stat().st_mode & 0o777 | stat.S_IWUSR)
 
 
 def _other_readers(path: Path, files: Sequence[Path]) -> dict[Path, Path]:

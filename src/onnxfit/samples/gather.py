@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,10 +15,14 @@ from onnxfit.errors import InputError, RunnerError, VerificationError
 from onnxfit.graph.scopes import fed_inputs
 from onnxfit.options import Options, listing
 from onnxfit.runtimes.session import Feed
-from onnxfit.samples.generated.feeds import Recipe, choose_shapes, make_steps
+from onnxfit.samples.context import Context
+from onnxfit.samples.decoder import Decoder, find_decoder
+from onnxfit.samples.generated.feeds import STEPS, Recipe, choose_shapes, make_steps
+from onnxfit.samples.generated.geometry import longest_sequence
 from onnxfit.samples.generated.recipes import Recipes, branches
 from onnxfit.samples.given.conform import Given, given_samples
 from onnxfit.samples.given.images import Normalization
+from onnxfit.samples.given.media import MOST_TOKENS, Media
 from onnxfit.samples.given.sample_files import find_records
 from onnxfit.samples.inputs import Extent, InputSpec, read_inputs
 from onnxfit.samples.io_change import IoChange
@@ -25,7 +31,7 @@ from onnxfit.samples.sample import Sample
 Attempt = Callable[[Sample], None]
 Flags = Mapping[str, float]
 
-_NOTHING = Given("generated", frozenset(), dict)
+_NOTHING = Given("generated", frozenset(), dict, is_generated=True)
 
 
 def gather_samples(
@@ -34,6 +40,7 @@ def gather_samples(
     state: Mapping[str, str],
     attempt: Attempt,
     changes: Mapping[str, IoChange] | None = None,
+    context: Context | None = None,
 ) -> list[Sample]:
     """Return the user's samples, or else a few generated ones that the source accepts.
 
@@ -41,31 +48,61 @@ def gather_samples(
     succeeded exactly once on each sample that is returned, and on no other. The user's arrays
     may be in the form that a port has now, or had before its ``changes``.
     """
+    context = context or Context()
     image = None if options.image is None else Normalization.parse(options.image)
     ports = read_inputs(model, options, state)
     ports = [replace(port, change=(changes or {}).get(port.name, port.change)) for port in ports]
-    search = _Search(model, ports, attempt)
-    if records := find_records(options.data, fed_inputs(model.graph)):
+    decoder = context.run and find_decoder(model, ports, state, context.run, context.models)
+    search = _Search(model, ports, attempt, context, decoder)
+    search.cache = frozenset(() if options.state else state.values())
+    givens: list[Given] = []
+    if records := find_records(
+        options.data, fed_inputs(model.graph), context.ledger, context.models
+    ):
         # Read every file before running any, so that a bad one is found at once.
-        search.complete(list(given_samples(records, search.ports, image)))
-    else:
+        room = (longest_sequence(model) or math.inf) - (STEPS if state else 0)
+        media = Media(ports, image, context.models, context.processors, int(min(room, MOST_TOKENS)))
+        givens = list(given_samples(records, media, context.ledger))
+    if givens and not context.shares_data:
+        context.ledger.foresee([given.record for given in givens if given.record])
+    search.complete(givens)
+    if not search.accepted:
+        search.complete(context.upstream())
+    if not context.shares_data:
+        context.ledger.settle()
+    if not search.accepted:
         search.generate()
     return search.accepted
 
 
-def _steps(ports: Sequence[InputSpec], recipe: Recipe, given: Given) -> list[Feed]:
-    return make_steps(ports, recipe, given.load())
+def _steps(
+    ports: Sequence[InputSpec], recipe: Recipe, given: Given, text: Feed, most: int
+) -> list[Feed]:
+    return make_steps(ports, recipe, given.load() | text)[:most]
 
 
 class _Search:
-    def __init__(self, model: ir.Model, ports: Sequence[InputSpec], attempt: Attempt) -> None:
-        self.ports, self.attempt = ports, attempt
+    def __init__(
+        self,
+        model: ir.Model,
+        ports: Sequence[InputSpec],
+        attempt: Attempt,
+        context: Context,
+        decoder: Decoder | None,
+    ) -> None:
+        self.ports, self.attempt, self.context, self.decoder = ports, attempt, context, decoder
         self.accepted: list[Sample] = []
         self.refusals: list[RunnerError] = []
         self.recipes = Recipes(model, ports)
+        self._outcomes: dict[str, dict[bool, str]] = {}
+        self.cache: frozenset[str] = frozenset()
+        """The inputs that are fed back although the user did not ask for it."""
+        self.writer = decoder
+        """None once the model has shown that it cannot write a text from its beginning."""
 
     def generate(self) -> None:
         """Take every branch that runs, and vary the sizes from one sample to the next."""
+        self.refusals = []
         settings = branches(self.ports, _NOTHING.names)
         accepted: Recipe | None = None
         for flags in settings:
@@ -93,7 +130,7 @@ class _Search:
         )
 
     def complete(self, samples: Iterable[Given]) -> None:
-        """Run each of the user's samples, with the flags that it leaves out set in turn."""
+        """Run each given sample, with the flags that it leaves out set in turn."""
         untaken: list[tuple[Given, Flags]] = []
         for index, given in enumerate(samples):
             settings = branches(self.ports, given.names)
@@ -102,10 +139,15 @@ class _Search:
             turn = index % len(settings)
             self.refusals = []
             recipes = self._completions(given, settings[turn:] + settings[:turn])
-            if (recipe := self._first_that_runs(given, recipes)) is None:
-                raise InputError(self._refusal(given))
+            recipe = self._first_that_runs(given, recipes) or self._last_step(given, settings)
+            if recipe is None:
+                self._refuse(given)
+                continue
+            if given.record:
+                self._note(given, ran=True)
+                self.context.ledger.take(given.record)
             untaken = [each for each in untaken if each[1] != recipe.flags]
-        for given, flags in untaken:
+        for given, flags in untaken if self.accepted else ():
             # The user's sizes may suit one branch only, as a window suits one sample rate.
             if not self._first_that_runs(given, self._completions(given, [flags])):
                 self._generate_one(flags, None)
@@ -115,21 +157,41 @@ class _Search:
             return iter([Recipe(dict.fromkeys(Extent, 1))])
         return itertools.chain.from_iterable(map(self.recipes.candidates, settings))
 
-    def _refusal(self, given: Given) -> str:
+    def _last_step(self, given: Given, settings: Sequence[Flags]) -> Recipe | None:
+        """A sample that brings its own cache may have filled it, and have no step after it."""
+        if not (self.cache and self.cache <= given.names):
+            return None
+        return self._first_that_runs(given, self._completions(given, settings), most_steps=1)
+
+    def _note(self, given: Given, *, ran: bool, cause: str = "") -> None:
+        """A file is for this model if any of its samples runs, and then they all have to."""
+        assert given.record is not None
+        outcomes = self._outcomes.setdefault(given.record.label, {})
+        outcomes[ran] = cause
+        if len(outcomes) > 1:
+            raise InputError(outcomes[False])
+
+    def _refuse(self, given: Given) -> None:
+        """A sample that this model does not run on may be another's, or only a good guess."""
         made = [p.name for p in self.ports if not p.has_default and p.name not in given.names]
         beside = f", with {listing(made)} generated" if made else ""
-        return f"the source does not run on the sample {given.label}{beside}: {self.refusals[0]}"
+        cause = f"the source does not run on the sample {given.label}{beside}: {self.refusals[0]}"
+        if given.record and (self.context.shares_data or given.record.is_recorded):
+            self._note(given, ran=False, cause=cause)
+            self.context.ledger.refuse(given.record, InputError(cause))
+        elif not given.is_generated:
+            raise InputError(cause)
 
-    def _first_that_runs(self, given: Given, recipes: Iterable[Recipe]) -> Recipe | None:
+    def _first_that_runs(
+        self, given: Given, recipes: Iterable[Recipe], most_steps: int = STEPS
+    ) -> Recipe | None:
         """Attempt each distinct recipe until one runs, and keep its sample."""
         tried: list[Recipe] = []
         for recipe in recipes:
             if tried and self._repeats(recipe, tried, given):
                 continue
             tried.append(recipe)
-            seeded = replace(recipe, seed=len(self.accepted))
-            steps = partial(_steps, self.ports, seeded, given)
-            sample = Sample(_label(given, seeded), steps, given.names)
+            sample = self._sample(given, replace(recipe, seed=len(self.accepted)), most_steps)
             try:
                 self.attempt(sample)
             except RunnerError as error:
@@ -138,6 +200,24 @@ class _Search:
                 self.accepted.append(sample)
                 return recipe
         return None
+
+    def _sample(self, given: Given, recipe: Recipe, most_steps: int) -> Sample:
+        text = self._own_text(given, recipe)
+        steps = partial(_steps, self.ports, recipe, given, text, most_steps)
+        names = frozenset() if given.is_generated else given.names
+        sample = Sample(_label(given, recipe, is_own=bool(text)), steps, names)
+        return self.decoder.continuing(sample, recipe.seed) if self.decoder else sample
+
+    def _own_text(self, given: Given, recipe: Recipe) -> Feed:
+        """Return the tokens of a first step, unless they are given or have to stay random."""
+        if self.writer is None or (name := self.writer.tokens.name) in given.names:
+            return {}
+        feed, tokens = given.load(), None
+        with suppress(RunnerError):
+            tokens = self.writer.write(feed, choose_shapes(self.ports, recipe, feed)[name], recipe)
+        if tokens is None:
+            self.writer = None
+        return {} if tokens is None else {name: tokens}
 
     def _repeats(self, recipe: Recipe, tried: Sequence[Recipe], given: Given) -> bool:
         """Say whether a recipe differs from an earlier one only in what this model does not use."""
@@ -152,7 +232,7 @@ class _Search:
         return outcome(recipe) in map(outcome, tried)
 
 
-def _label(given: Given, recipe: Recipe) -> str:
+def _label(given: Given, recipe: Recipe, *, is_own: bool) -> str:
     seed = [] if given.names else [f"seed {recipe.seed}"]
     flags = [f"{name}={value:g}" for name, value in recipe.flags.items()]
-    return ", ".join([given.label, *seed, *flags])
+    return ", ".join([given.label, *seed, *flags, *["its own text"] * is_own])

@@ -17,6 +17,11 @@ class Sample:
     """Loads or makes the feeds anew on each call. Only the first holds the state inputs."""
     given: frozenset[str] = frozenset()
     """The inputs that came from the user."""
+    follow: Callable[[int, Feed, Feed], None] | None = field(default=None, repr=False)
+    """Is shown a later step's number and feed, and the source's outputs at the step before.
+
+    It may then change that step, once and for good, as a decoder chooses its next token.
+    """
 
     @property
     def generated(self) -> bool:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.errors import UsageError
 from onnxfit.graph.names import name_of
-from onnxfit.options import listing
+from onnxfit.graph.shapes import dims
+from onnxfit.options import listing, matches_elsewhere
+from onnxfit.runtimes.session import Feed
 
 _PAST = re.compile(r"past(?:_key_values?)?((?:[._/\d].*)?)")
 _PRESENT = re.compile(r"presents?(?:_key_values?)?((?:[._/\d].*)?)")
@@ -40,7 +43,7 @@ def resolve_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
         sources = _captures(output_glob, outputs, "output")
         targets = _captures(input_glob, inputs, "input")
         found = {name: targets[text] for text, name in sources.items() if text in targets}
-        if not found:
+        if not (matches_elsewhere(output_glob, found) or found):
             raise UsageError(
                 f"--state {output_glob}={input_glob} pairs nothing: the wildcards must stand for "
                 f"the same text in an output ({listing(sources.values())}) and an input "
@@ -58,6 +61,33 @@ def cache_pairs(model: ir.Model) -> dict[str, str]:
     return {name: past[rest] for rest, name in present.items() if rest in past}
 
 
+def usable_cache(model: ir.Model) -> dict[str, str]:
+    """Return the pairs of a key-value cache, if each output can be fed back as it is."""
+    outputs, inputs = _ports(model)
+
+    def takes(output: ir.Value, port: ir.Value) -> bool:
+        given, wanted = dims(output), dims(port) or []
+        if output.dtype != port.dtype:
+            return False
+        if None not in wanted[1:]:  # It cannot grow, so the output has to be known not to.
+            return given == wanted
+        pairs = zip(given or wanted, wanted, strict=False)
+        return len(given or wanted) == len(wanted) and all(None in p or p[0] == p[1] for p in pairs)
+
+    pairs = cache_pairs(model)
+    return pairs if all(takes(outputs[o], inputs[i]) for o, i in pairs.items()) else {}
+
+
+def next_feed(step: Feed, last_feed: Feed, last_outputs: Feed, state: Mapping[str, str]) -> Feed:
+    """Return a step's inputs together with the state that the step before it left."""
+    feed = dict(step)
+    for output, into in state.items():
+        # A merged decoder gives an empty tensor for the part of its cache that has not changed.
+        left = last_outputs.get(output)
+        feed[into] = left if left is not None and np.size(left) else last_feed[into]
+    return feed
+
+
 def _ports(model: ir.Model) -> tuple[dict[str, ir.Value], dict[str, ir.Value]]:
     graph = model.graph
     return {name_of(v): v for v in graph.outputs}, {name_of(v): v for v in graph.inputs}
@@ -69,6 +99,6 @@ def _captures(glob: str, names: Collection[str], kind: str) -> dict[tuple[str, .
         return {(): glob}
     pattern = re.compile(re.escape(glob).replace(r"\*", "(.*)").replace(r"\?", "(.)"))
     found = {match.groups(): name for name in names if (match := pattern.fullmatch(name))}
-    if not found:
+    if not (matches_elsewhere(glob, ()) or found):
         raise UsageError(f"--state {glob!r} matches no {kind}; the model has {listing(names)}")
     return found

@@ -14,6 +14,7 @@ from onnxfit.graph.names import name_of
 from onnxfit.runtimes.runners import wire
 from onnxfit.runtimes.session import Feed, Session
 from onnxfit.samples import Sample
+from onnxfit.samples.state import next_feed
 from onnxfit.verify.reference import Expected, Reference
 
 
@@ -30,8 +31,14 @@ class Answers:
         self._borrowed: dict[Sample, Sequence[str]] = {}
 
     def ask(self, sample: Sample) -> None:
-        steps = self._shown(sample)
-        self[sample] = self._step_by_step(steps) if self._fed_back else self._reference.run(steps)
+        if self._fed_back:
+            self[sample] = self._step_by_step(sample)
+        else:
+            self[sample] = self._reference.run(self._shown(sample))
+
+    def run_once(self, feed: Feed) -> Feed:
+        """Run the source for one step, and keep nothing."""
+        return self._reference.run([feed]).steps[0]
 
     def check_layers(self, sample: Sample) -> bool:
         steps = self._shown(sample)
@@ -56,25 +63,19 @@ class Answers:
     def _shown(self, sample: Sample) -> list[Feed]:
         return [{k: v for k, v in feed.items() if k not in self._hidden} for feed in sample.steps()]
 
-    def _step_by_step(self, steps: list[Feed]) -> Expected:
+    def _step_by_step(self, sample: Sample) -> Expected:
+        steps = self._shown(sample)
         feeds: list[Feed] = []
         outputs: list[Feed] = []
-        for step in steps:
+        for at, step in enumerate(steps):
+            if at and sample.follow:
+                sample.follow(at, step, outputs[-1])
+                step = self._shown(sample)[at]
             feeds.append(next_feed(step, feeds[-1], outputs[-1], self._fed_back) if feeds else step)
             # Hidden state cannot be handed back, so such a source replays the steps so far.
             expected = self._reference.run(feeds if self._hidden else feeds[-1:])
             outputs.append(expected.steps[-1])
         return Expected(outputs)
-
-
-def next_feed(step: Feed, last_feed: Feed, last_outputs: Feed, state: Mapping[str, str]) -> Feed:
-    """Return a step's inputs together with the state that the step before it left."""
-    feed = dict(step)
-    for output, into in state.items():
-        # A merged decoder gives an empty tensor for the part of its cache that has not changed.
-        left = last_outputs.get(output)
-        feed[into] = left if left is not None and np.size(left) else last_feed[into]
-    return feed
 
 
 def play(

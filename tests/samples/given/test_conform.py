@@ -222,7 +222,7 @@ def test_normalisation_is_never_guessed(picture):
 
 @pytest.mark.parametrize("ports", [["float[1,80] a"], ["uint8[H,W,3] a", "uint8[H,W,3] b"]])
 def test_a_picture_needs_exactly_one_input_that_takes_it(picture, ports):
-    with pytest.raises(InputError, match=r"a\.png is an image.*expects a: "):
+    with pytest.raises(InputError, match=r"a\.png: it is an image.*expects a: "):
         echo(*ports, data=picture, image="imagenet")
 
 

@@ -11,7 +11,8 @@ from PIL import Image
 
 from onnxfit.errors import InputError, UsageError
 from onnxfit.samples.given.images import read_image
-from onnxfit.samples.given.sample_files import Picture, find_records
+from onnxfit.samples.given.records import Picture
+from onnxfit.samples.given.sample_files import find_records
 from tests.support import normal, parse
 
 INPUTS = parse("(float[N] a, seq(float[N]) b) => (float[N] y) { y = Neg(a) }").graph.inputs
@@ -109,7 +110,7 @@ BAD_FILES = {
     "is empty": b"",
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
     "web page": b"\n<!DOCTYPE html><title>404</title>",
-    "no known format": b"1,2,3\n",
+    "no known format": b"\0\5\6",
     "cut short: the shape": saved(np.save, ARRAY)[:-1],
     "damaged or cut short": saved(np.savez, a=ARRAY)[:-30],
     r"shape \[1000000, 1000000\] needs more": npy_with_header(HUGE),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,6 +34,8 @@ class Recipe:
     flags: Mapping[str, float] = field(default_factory=dict)
     plain: int | None = None
     """One value for all integers, for a graph whose demands could not be read."""
+    is_padded: bool = True
+    """Whether masks hide the ends of some rows."""
 
     def resized(self, sizes: Mapping[Extent, int]) -> Recipe:
         return replace(self, sizes={**self.sizes, **sizes})
@@ -40,41 +43,37 @@ class Recipe:
 
 def make_steps(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> list[Feed]:
     """Complete the given inputs, and go on for some steps if the model has state."""
+    count = STEPS if any(port.is_state for port in ports) else 1
+    return list(itertools.islice(endless_steps(ports, recipe, given), count))
+
+
+def first_step(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> Feed:
+    return next(endless_steps(ports, recipe, given))
+
+
+def endless_steps(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> Iterator[Feed]:
+    """Yield the given inputs completed, and then each later step without its state."""
     rng = np.random.default_rng(recipe.seed)
     shapes = choose_shapes(ports, recipe, given)
     text = Text(main_length(ports, shapes), past_length(ports, shapes), recipe.seed % 2 == 1)
-    first: Feed = {}
+    step: Feed = {}
     for port in ports:
         if port.name in given:
-            first[port.name] = given[port.name]
+            step[port.name] = given[port.name]
         elif port.is_sequence:
             items = range(0 if port.is_state else _SEQUENCE_ITEMS)
-            first[port.name] = [_make(port, shapes, recipe, rng, text) for _ in items]
+            step[port.name] = [_make(port, shapes, recipe, rng, text) for _ in items]
         elif not port.has_default:
-            first[port.name] = _make(port, shapes, recipe, rng, text)
-    if not any(port.is_state for port in ports):
-        return [first]
-    return _continue(ports, first, given.keys(), rng, text)
-
-
-def _continue(
-    ports: Sequence[InputSpec],
-    first: Feed,
-    given: Collection[str],
-    rng: np.random.Generator,
-    text: Text,
-) -> list[Feed]:
-    stepping = [port for port in ports if port.name in first and not port.is_state]
-    tokens = _new_tokens(ports)
-    steps = [first]
-    while len(steps) < STEPS:
-        last = steps[-1]
+            step[port.name] = _make(port, shapes, recipe, rng, text)
+    stepping = [port for port in ports if port.name in step and not port.is_state]
+    tokens = new_tokens(ports)
+    while True:
+        yield step
         if tokens is None:
-            steps.append({p.name: _stream(p, last, p.name in given, rng, text) for p in stepping})
+            step = {p.name: _stream(p, step, p.name in given, rng, text) for p in stepping}
         else:
             text = Text(_step_length(tokens, text), text.past + text.length)
-            steps.append({p.name: _decode(p, tokens, last, rng, text) for p in stepping})
-    return steps
+            step = {p.name: _decode(p, tokens, step, rng, text) for p in stepping}
 
 
 def _step_length(tokens: InputSpec, text: Text) -> int:
@@ -90,7 +89,8 @@ def choose_shapes(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> di
     for port in ports:
         for axis, size in zip(port.axes, shapes.get(port.name, ()), strict=False):
             if axis.declared is None and axis.size in (None, size):
-                seen.setdefault(axis.extent, size)
+                if "encoder" not in port.name or axis.extent is Extent.BATCH:
+                    seen.setdefault(axis.extent, size)  # A decoder's text has its own length.
                 seen.setdefault(axis.name if axis.extent is not Extent.TOTAL else None, size)
     sizes: dict[Extent | str | None, int] = {Extent.TOTAL: 0}
     sizes.update(recipe.sizes.items())
@@ -119,7 +119,7 @@ def past_length(ports: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
     return 0
 
 
-def _new_tokens(ports: Sequence[InputSpec]) -> InputSpec | None:
+def new_tokens(ports: Sequence[InputSpec]) -> InputSpec | None:
     """Return the input that brings a decoder its new tokens, or None if the model is no decoder."""
     cached = any(axis.extent is Extent.PAST for port in ports for axis in port.axes)
     if not cached and not any(port.role.kind is Kind.POSITIONS for port in ports):
@@ -153,7 +153,7 @@ def _time_axis(port: InputSpec) -> int:
 def main_length(ports: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
     """Return the length of the model's main sequence."""
     signals = [p for p in ports if p.role.kind in _CONTENT and p.axes and not p.has_default]
-    main = _new_tokens(ports) or max(
+    main = new_tokens(ports) or max(
         signals,
         key=lambda p: (
             not p.is_state,
@@ -189,6 +189,9 @@ def _make(
         return as_type(np.full(shape, recipe.plain), port)
     if port.role.kind is Kind.MASK and not _covers_past(port):
         text = replace(text, past=0)
+    if port.role.kind is Kind.MASK and len(shape) > 1 and not recipe.is_padded:
+        row = fill(port, (1, *shape[1:]), rng, replace(text, is_variant=False))
+        return row.repeat(shape[0], 0)
     return fill(port, shape, rng, text)
 
 

@@ -1,4 +1,4 @@
-"""Arrays from ``.npy``, ``.npz`` and ONNX ``.pb`` files. Pickles are never loaded."""
+"""Arrays from ``.npy``, ``.npz``, safetensors and ONNX ``.pb`` files. Pickles are never loaded."""
 
 from __future__ import annotations
 
@@ -53,6 +53,16 @@ def read_npz(path: Path) -> dict[str, Array]:
             return {m.filename[:-4]: _read_member(path, file, archive, m) for m in members}
     except (*_ZIP_ERRORS, ValueError):
         raise InputError("it is damaged or cut short") from None
+
+
+def read_safetensors(path: Path) -> dict[str, Array]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    try:
+        return dict(load_file(path))
+    except (SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"it is damaged, or of a type that numpy lacks: {error}") from None
 
 
 def _read_member(

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.tensors import Array
+
+NOT_UTF8 = "its text is not UTF-8; save it as that"
+UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 class LossError(Exception):
@@ -42,8 +47,10 @@ def convert(array: Array, dtype: ir.DataType) -> Array:
 
 
 def _as_text(array: Array) -> Array:
-    try:
-        words = [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
-    except UnicodeDecodeError:
-        raise LossError("its text is not UTF-8") from None
+    words = [
+        item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
+        for item in array.flat
+    ]
+    if any(map(UNDECODED.search, words)):
+        raise LossError(NOT_UTF8)
     return np.array(words, object).reshape(array.shape)

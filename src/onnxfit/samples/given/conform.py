@@ -1,4 +1,4 @@
-"""Fitting the user's arrays and pictures to the model's inputs."""
+"""Fitting the user's arrays to the model's inputs."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from onnxfit.options import listing
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples.generated.roles import Kind
 from onnxfit.samples.given.casting import LossError, convert
-from onnxfit.samples.given.images import Normalization
-from onnxfit.samples.given.pictures import picture_feed
-from onnxfit.samples.given.sample_files import Picture, Record
+from onnxfit.samples.given.media import Media
+from onnxfit.samples.given.records import Arrays, Ledger, Record
 from onnxfit.samples.inputs import Extent, InputSpec, fits
 
 _LARGEST_BATCH = 16
@@ -28,11 +27,14 @@ _UNNAMED = re.compile(r"arr_\d+")
 
 @dataclass(frozen=True)
 class Given:
-    """The user's part of one sample."""
+    """The part of one sample that is not to be generated."""
 
     label: str
     names: frozenset[str]
     load: Callable[[], Feed]
+    record: Record | None = None
+    is_generated: bool = False
+    """Whether nothing of the user's went into it."""
 
 
 @dataclass(frozen=True)
@@ -47,28 +49,32 @@ class _MisfitError(Exception):
     """The arrays of a record do not fit the inputs. The message says how."""
 
 
-def given_samples(
-    records: Sequence[Record], ports: Sequence[InputSpec], image: Normalization | None
-) -> Iterator[Given]:
-    """Yield the samples in each record, of which a stacked one has several."""
-    read = partial(_read, ports=ports, image=image)
-    # Remembering the latest stacked file saves reading all of it for each of its samples.
-    read_stacked = lru_cache(maxsize=1)(read)
+Reader = Callable[[Record], list[list[_Stack]]]
+
+
+def given_samples(records: Sequence[Record], media: Media, ledger: Ledger) -> Iterator[Given]:
+    """Yield the samples in each record. One that does not fit goes to the ledger instead."""
+    # Remembering the latest file saves reading all of it for each of its samples.
+    read = lru_cache(maxsize=1)(partial(_read, media=media))
     for record in records:
-        stacks = read(record)
-        names = frozenset(stack.port.name for stack in stacks)
-        count = max(len(stack.values) for stack in stacks)
-        if count == 1:
-            yield Given(record.label, names, partial(_take, read, record, 0))
-        else:
-            for index in range(count):
-                load = partial(_take, read_stacked, record, index)
-                yield Given(f"{record.label}[{index}]", names, load)
+        try:
+            places = [
+                (frozenset(stack.port.name for stack in stacks), part, index)
+                for part, stacks in enumerate(read(record))
+                for index in range(max(len(stack.values) for stack in stacks))
+            ]
+            _take(read, record, 0, 0)
+        except InputError as error:
+            ledger.refuse(record, error)
+            continue
+        for number, (names, part, index) in enumerate(places):
+            label = f"{record.label}[{number}]" if len(places) > 1 else record.label
+            yield Given(label, names, partial(_take, read, record, part, index), record)
 
 
-def _take(read: Callable[[Record], list[_Stack]], record: Record, index: int) -> Feed:
+def _take(read: Reader, record: Record, part: int, index: int) -> Feed:
     feed: Feed = {}
-    for stack in read(record):
+    for stack in read(record)[part]:
         port, value = stack.port, stack.values[index % len(stack.values)]
         try:
             if isinstance(value, list):
@@ -83,11 +89,16 @@ def _take(read: Callable[[Record], list[_Stack]], record: Record, index: int) ->
     return feed
 
 
-def _read(record: Record, ports: Sequence[InputSpec], image: Normalization | None) -> list[_Stack]:
+def _read(record: Record, media: Media) -> list[list[_Stack]]:
     contents = record.load()
-    if isinstance(contents, Picture):
-        port, pixels = picture_feed(contents.path, ports, image)
-        return [_Stack(port, [pixels])]
+    try:
+        parts = media.arrays(contents)
+    except InputError as error:
+        raise InputError(f"cannot use the sample {record.label}: {error}") from None
+    return [_stacks(record, arrays, media.ports) for arrays in parts]
+
+
+def _stacks(record: Record, contents: Arrays, ports: Sequence[InputSpec]) -> list[_Stack]:
     by_name = {port.name: port for port in ports}
     arrays = {str(name): _as_arrays(record, name, v, by_name) for name, v in contents.items()}
     try:

@@ -1,4 +1,4 @@
-"""JPEG and PNG files as pixels, and the ``--image`` text that says how to normalise them."""
+"""Image files as pixels, and the ``--image`` text that says how to normalise them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import re
 import warnings
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ IMAGE_EXAMPLES = (
 )
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_NOT_DECODED = ("EPS", "WMF", "MPEG", "HDF5", "GRIB", "BUFR")
+"""Pillow only recognises these, or hands them to another program."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,29 @@ def _not_understood(word: str) -> UsageError:
     )
 
 
+@cache
+def _formats() -> list[str]:
+    from PIL import Image
+
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_DECODED]
+
+
+@cache
+def image_suffixes() -> set[str]:
+    from PIL import Image
+
+    return {end for end, name in Image.registered_extensions().items() if name in _formats()}
+
+
+def is_image(path: Path) -> bool:
+    try:
+        read_image(path, 3, 1, 1)
+    except InputError:
+        return False
+    return True
+
+
 def read_image(path: Path, channels: int, height: int | None, width: int | None) -> Array:
     """Return upright pixels from 0 to 255, as height by width by channels.
 
@@ -96,11 +122,11 @@ def read_image(path: Path, channels: int, height: int | None, width: int | None)
     """
     from PIL import Image, ImageOps
 
-    too_large = f"{path} has more than the limit of {MOST_PIXELS:,} pixels"
+    too_large = f"it has more than the limit of {MOST_PIXELS:,} pixels"
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")  # Of damaged EXIF, and of size.
-            with Image.open(path, formats=("JPEG", "PNG")) as stored:
+            with Image.open(path, formats=_formats()) as stored:
                 if stored.width * stored.height > MOST_PIXELS:
                     raise InputError(too_large)
                 if height and width:  # A photograph decodes much faster at a fraction of its size.
@@ -108,6 +134,8 @@ def read_image(path: Path, channels: int, height: int | None, width: int | None)
                 picture = ImageOps.exif_transpose(stored)
         if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
             picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+        if picture.mode == "F" and np.asarray(picture).max() <= 1:
+            picture = picture.point(lambda value: value * 255)
         if picture.has_transparency_data:
             picture = picture.convert("RGBA")
             if channels < 4:
@@ -115,8 +143,10 @@ def read_image(path: Path, channels: int, height: int | None, width: int | None)
         picture = picture.convert(_MODES[channels])
     except Image.DecompressionBombError:
         raise InputError(too_large) from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{path} is a damaged image: {error}") from None
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # noqa: BLE001 - each of its decoders fails in its own way.
+        raise InputError(f"it is a damaged image: {error}") from None
     factor = height / picture.height if height else width / picture.width if width else 1
     size = (
         width or max(round(picture.width * factor), 1),

@@ -17,11 +17,8 @@ from onnxfit.samples.given.images import IMAGE_EXAMPLES, Normalization, read_ima
 from onnxfit.samples.inputs import InputSpec
 
 
-def picture_feed(
-    path: Path, ports: Sequence[InputSpec], image: Normalization | None
-) -> tuple[InputSpec, Array]:
-    """Return the input that takes pictures, and one picture in its layout, size and type."""
-    port = _image_port(path, ports)
+def picture_feed(path: Path, port: InputSpec, image: Normalization | None) -> Array:
+    """Return a picture in an input's layout, size and type."""
     sizes = [axis.size for axis in port.axes]
     colours = channel_axis(sizes)
     if colours is None:  # A greyscale picture with no axis of colours.
@@ -31,10 +28,10 @@ def picture_feed(
         pixels = _normalised(read_image(path, sizes[colours] or 3, height, width), port, image)
         pixels = np.moveaxis(pixels, -1, colours - len(sizes))
     batch = [size or 1 for size in sizes[: len(sizes) - pixels.ndim]]
-    return port, as_type(np.broadcast_to(pixels, (*batch, *pixels.shape)), port)
+    return as_type(np.broadcast_to(pixels, (*batch, *pixels.shape)), port)
 
 
-def _image_port(path: Path, ports: Sequence[InputSpec]) -> InputSpec:
+def image_port(ports: Sequence[InputSpec]) -> InputSpec:
     needed = [port for port in ports if not (port.has_default or port.is_state)]
     takers = [port for port in needed if port.role.kind is Kind.IMAGE]
     # Of a picture and its mask, the picture is the one in colour.
@@ -44,7 +41,7 @@ def _image_port(path: Path, ports: Sequence[InputSpec]) -> InputSpec:
     if len(takers) != 1:
         problem = "several inputs take images" if takers else "no input has the shape of one"
         raise InputError(
-            f"the sample {path} is an image, but {problem}: the model expects "
+            f"it is an image, but {problem}: the model expects "
             f"{listing([str(port) for port in needed])}; save named arrays with numpy.savez"
         )
     return takers[0]
@@ -60,8 +57,8 @@ def _normalised(pixels: Array, port: InputSpec, image: Normalization | None) -> 
     if not port.dtype.is_integer():
         if image is None:
             raise UsageError(
-                f"the input {port.name!r} takes floats, and the model does not say how pixels "
-                f"become those; say so with {IMAGE_EXAMPLES}"
+                f"the input {port.name!r} takes floats, and no preprocessor_config.json beside the "
+                f"model says how pixels become those; say so with {IMAGE_EXAMPLES}"
             )
         return image.apply(pixels)
     if image is None or image == Normalization(bgr=image.bgr):

@@ -1,182 +1,179 @@
-"""Finding the samples that ``--data`` names, and telling what each file is."""
+"""Finding the samples that ``--data`` names."""
 
 from __future__ import annotations
 
 import glob
+import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxfit.errors import InputError, UsageError
 from onnxfit.graph.names import name_of
 from onnxfit.options import Data
-from onnxfit.samples.given.array_files import NPY_MAGIC, read_npy, read_npz, read_proto
+from onnxfit.recording.layout import FORMAT, MANIFEST, fingerprint
+from onnxfit.samples.given.contents import (
+    FORMATS,
+    TEST_INPUT,
+    apparent_kind,
+    natural_order,
+    read_contents,
+    reading,
+)
+from onnxfit.samples.given.records import Arrays, Ledger, Record
 
-_FORMATS = ".npz, .npy, JPEG and PNG files and ONNX test_data_set_* folders"
-_SUFFIXES = (".npz", ".npy", ".jpg", ".jpeg", ".png")
-_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG")
-_ZIP_MAGIC = b"PK"
-_TEST_INPUT = re.compile(r"input_(\d+)\.pb")
-_NOT_SAMPLES = {
-    b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
-    b"<": "it is a web page or XML; download the file itself, not its page",
-    b"\x80": "it is a pickle, which can run code and is never loaded; use numpy.savez",
-}
+_NO_INPUT = re.compile(
+    r"(.*[\W_])?(labels?|targets?|y|classes|expected|outputs?|ground_?truth|readme|licen[cs]e)"
+    r"([\W_\d].*)?",
+    re.IGNORECASE,
+)
+_ONLY_SAMPLES = ("npz", "test data")
+"""The kinds that lie in a folder for no other purpose."""
+_MAY_HOLD_LABELS = ("npy", "table", "text", "json", "json lines")
 
 
-@dataclass(frozen=True)
-class Picture:
-    """An image file, which is decoded once the input that it is for is known."""
-
+class _File(NamedTuple):
     path: Path
+    kind: str = ""
+    """Empty for a file that the user named."""
+    is_recorded: bool = False
 
 
-@dataclass(frozen=True)
-class Record:
-    """One file, folder or dict of the user's. Arrays with no name are ``arr_0``, ``arr_1``, ..."""
+def find_records(
+    data: Sequence[Data],
+    inputs: Sequence[ir.Value],
+    ledger: Ledger | None = None,
+    models: Sequence[Path] = (),
+) -> list[Record]:
+    """List the samples in order, without reading them. ``inputs`` are those that need a value.
 
-    label: str
-    load: Callable[[], Mapping[str, Any] | Picture]
-
-
-def find_records(data: Sequence[Data], inputs: Sequence[ir.Value]) -> list[Record]:
-    """List the samples in order, without reading them. ``inputs`` are those that need a value."""
+    Of a recording, those are taken that were fed to one of the files ``models``.
+    """
+    finder = _Finder(inputs, ledger or Ledger(), models)
     records: list[Record] = []
-    paths: list[Path] = []
+    files: list[_File] = []
     for index, item in enumerate(data):
         if isinstance(item, Mapping) or hasattr(item, "__array__"):
             arrays = item if isinstance(item, Mapping) else {"arr_0": item}
-            records += [*_group(paths, inputs), Record(f"data[{index}]", partial(dict, arrays))]
-            paths = []
+            records += [*finder.group(files), Record((f"data[{index}]",), partial(dict, arrays))]
+            files = []
         elif isinstance(item, str | os.PathLike):
-            paths += _expand(Path(item))
+            files += finder.expand(Path(item))
         else:
             raise UsageError(
                 f"data takes paths, and dicts from input names to arrays, not {type(item).__name__}"
             )
-    return records + _group(paths, inputs)
+    return records + finder.group(files)
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"cannot read the sample {path}: {error}") from None
-    except OSError as error:
-        raise InputError(f"cannot read the sample {path}: {error.strerror or error}") from None
+@dataclass
+class _Finder:
+    inputs: Sequence[ir.Value]
+    ledger: Ledger
+    models: Sequence[Path]
 
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(map(name_of, self.inputs))
 
-def _expand(path: Path) -> list[Path]:
-    with _reading(path):
-        if not path.exists() and glob.escape(str(path)) != str(path):  # Windows leaves it to us.
-            if matches := sorted(glob.glob(str(path))):  # noqa: PTH207
-                return [each for match in matches for each in _expand(Path(match))]
-            raise UsageError(f"--data {str(path)!r} matches nothing")
-        if not path.is_dir():
-            return [path]
-        if found := list(_walk(path, set())):
-            return found
-        raise InputError(f"the folder holds none; --data takes {_FORMATS}")
+    @cached_property
+    def _fingerprints(self) -> set[str | None]:
+        return {None, *(fingerprint(model) for model in self.models if model.is_file())}
 
+    def expand(self, path: Path) -> list[_File]:
+        with reading(path):
+            if not path.exists() and glob.escape(str(path)) != str(path):  # Windows leaves it.
+                if matches := sorted(glob.glob(str(path))):  # noqa: PTH207
+                    return [each for match in matches for each in self.expand(Path(match))]
+                raise UsageError(f"--data {str(path)!r} matches nothing")
+            if not path.is_dir():
+                return [_File(path)]
+            skipped: dict[Path, str] = {}
+            found = list(self._walk(path, set(), skipped))
+            if not found and not skipped:
+                raise InputError(f"the folder holds none; --data takes {FORMATS}")
+        if not all(map(self._is_no_input, found)):
+            skipped |= {f.path: "by its name, no input" for f in found if self._is_no_input(f)}
+        for each in skipped.items():
+            self.ledger.skip(*each)
+        return [file for file in found if file.path not in skipped]
 
-def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Yield sample files and test data folders, with ``2.png`` before ``10.png``."""
-    if (real := folder.resolve()) in visited:
-        return
-    visited.add(real)
-    entries = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-    if any(_TEST_INPUT.fullmatch(path.name) for path in entries):
-        yield folder
-        return
-    for path in sorted(entries, key=_natural_order):
-        if path.is_dir():
-            yield from _walk(path, visited)
-        elif path.suffix.lower() in _SUFFIXES or _is_bare_sample(path):
-            yield path
+    def _is_no_input(self, file: _File) -> bool:
+        stem = file.path.stem
+        return (
+            file.kind in _MAY_HOLD_LABELS
+            and stem not in self._names
+            and bool(_NO_INPUT.fullmatch(stem))
+        )
 
-
-def _is_bare_sample(path: Path) -> bool:
-    magic = (NPY_MAGIC, _ZIP_MAGIC, *_IMAGE_MAGIC)
-    return not path.suffix and path.is_file() and _head(path).startswith(magic)
-
-
-def _natural_order(path: Path) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name.lower()), path.name
-
-
-def _group(paths: Sequence[Path], inputs: Sequence[ir.Value]) -> list[Record]:
-    """Make records of files. Neighbouring ``.npy`` files named after inputs are one sample."""
-    names = set(map(name_of, inputs))
-    groups: list[dict[str | None, Path]] = []
-    for path in paths:
-        name = path.stem if path.suffix.lower() == ".npy" and path.stem in names else None
-        last = groups[-1] if groups else {}
-        if name and last and not last.keys() & {name, None}:
-            last[name] = path
-        else:
-            groups.append({name: path})
-    return [
-        Record(" and ".join(map(str, group.values())), partial(_load_group, group, inputs))
-        for group in groups
-    ]
-
-
-def _load_group(
-    group: Mapping[str | None, Path], inputs: Sequence[ir.Value]
-) -> Mapping[str, Any] | Picture:
-    arrays: dict[str, Any] = {}
-    for name, path in group.items():
-        if path.is_dir():
-            return _load_test_data(path, inputs)
-        with _reading(path):
-            head = _head(path)
-            _refuse_impostor(head)
-            if head.startswith(_IMAGE_MAGIC):
-                return Picture(path)
-            if head.startswith(_ZIP_MAGIC):
-                arrays |= read_npz(path)
-            elif head.startswith(NPY_MAGIC):
-                arrays[name or "arr_0"] = read_npy(path)
-            elif path.suffix.lower() == ".pb":
-                found, array = read_proto(path, None)
-                arrays[found or "arr_0"] = array
+    def _walk(self, folder: Path, visited: set[Path], skipped: dict[Path, str]) -> Iterator[_File]:
+        if (real := folder.resolve()) in visited:
+            return
+        is_named = not visited
+        visited.add(real)
+        entries = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+        if any(TEST_INPUT.fullmatch(path.name) for path in entries):
+            yield _File(folder, "test data")
+            return
+        if is_recorded := folder / MANIFEST in entries:
+            entries.remove(folder / MANIFEST)
+            if _recorded_model(folder / MANIFEST) not in self._fingerprints and not is_named:
+                skipped[folder] = "recorded for another model; name it to use it all the same"
+                return
+        for path in sorted(entries, key=natural_order):
+            if path.is_dir():
+                yield from self._walk(path, visited, skipped)
+            elif kind := apparent_kind(path):
+                yield _File(path, kind, is_recorded)
             else:
-                raise InputError(f"it is in no known format; --data takes {_FORMATS}")
+                skipped[path] = "in no format that --data takes"
+
+    def group(self, files: Sequence[_File]) -> list[Record]:
+        """Make records of files. Successive ``.npy`` files named after inputs are one sample."""
+        groups: list[_File | dict[str, Path]] = []
+        named: dict[str, Path] = {}
+        for file in files:
+            name = file.path.stem
+            if file.path.suffix.lower() != ".npy" or name not in self._names:
+                groups.append(file)
+                continue
+            if not named or name in named:
+                groups.append(named := {})
+            named[name] = file.path
+        return list(map(self._record, groups))
+
+    def _record(self, group: _File | dict[str, Path]) -> Record:
+        if isinstance(group, dict):
+            return Record(tuple(map(str, group.values())), partial(_read_named, group))
+        kind = "" if group.kind in _ONLY_SAMPLES else group.kind
+        load = partial(read_contents, group.path, self.inputs)
+        return Record((str(group.path),), load, kind, group.is_recorded)
+
+
+def _read_named(files: Mapping[str, Path]) -> Arrays:
+    arrays: dict[str, object] = {}
+    for name, path in files.items():
+        if not isinstance(contents := read_contents(path, ()), Mapping):
+            raise InputError(f"the sample {path} is named as an array, and holds none")
+        arrays |= {name if key == "arr_0" else key: array for key, array in contents.items()}
     return arrays
 
 
-def _head(path: Path) -> bytes:
-    """Return a file's first bytes. A pipe is never opened, since that would wait for ever."""
-    if path.exists() and not path.is_file():
-        raise InputError("it is not an ordinary file")
-    with path.open("rb") as file:
-        return file.read(64)
-
-
-def _refuse_impostor(head: bytes) -> None:
-    if not head:
-        raise InputError("it is empty")
-    for start, problem in _NOT_SAMPLES.items():
-        if head.lstrip().startswith(start):
-            raise InputError(problem)
-
-
-def _load_test_data(folder: Path, inputs: Sequence[ir.Value]) -> dict[str, Any]:
-    names = list(map(name_of, inputs))
-    arrays = {}
-    for path in sorted(folder.glob("input_*.pb"), key=_natural_order):
-        if match := _TEST_INPUT.fullmatch(path.name):
-            index = int(match[1])
-            with _reading(path):
-                _refuse_impostor(_head(path))
-                name, value = read_proto(path, inputs[index].type if index < len(inputs) else None)
-            arrays[name if name in names or index >= len(names) else names[index]] = value
-    return arrays
+def _recorded_model(manifest: Path) -> str | None:
+    """Return the fingerprint of the model that a folder was recorded for, if that was known."""
+    try:
+        fields = json.loads(manifest.read_bytes())
+        version, found = fields["format"], fields.get("fingerprint")
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(f"{manifest} is damaged; record again, or remove that file") from None
+    if version != FORMAT:
+        raise InputError(
+            f"{manifest} has the format {version!r}, and this onnxfit reads {FORMAT}; upgrade it"
+        )
+    return found and str(found)

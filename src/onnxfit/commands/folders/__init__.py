@@ -1,0 +1,1 @@
+"""Converting or checking every model of a folder or a bundle."""

@@ -1,0 +1,1 @@
+"""A folder of its own, since a runner's neighbours are on its path."""
