@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from glob import escape
 from pathlib import Path
 
 from onnxfit.errors import InputError
@@ -73,6 +74,8 @@ def _files_of(source: Path) -> Iterator[Path]:
     if not is_folder:
         yield source
         yield from side_files(source)
+    if source.suffix == ".meta":
+        yield from source.parent.glob(f"{escape(source.stem)}.[di]*")  # The data and their index.
     if is_folder or source.suffix.lower() in (".pb", ".pbtxt"):
         folder, globs = (source, _IN_A_FOLDER) if is_folder else (source.parent, ["variables/*"])
         yield from (file for glob in globs for file in folder.glob(glob))

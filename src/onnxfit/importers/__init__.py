@@ -61,7 +61,10 @@ def _only_model(archive: Path, folder: Path) -> Path:
         return models[0]
     names = listing([path.relative_to(folder).as_posix() for path in models or files])
     if models:
-        raise InputError(f"{archive} holds several models; unpack it and name one of {names}")
+        raise InputError(
+            f"{archive} holds several models: {names}. Unpack it and name one, or name a folder"
+            " with -o to convert them all"
+        )
     raise InputError(f"{archive} holds no model" + (f", only {names}" if files else ""))
 
 

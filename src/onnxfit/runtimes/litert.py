@@ -18,11 +18,15 @@ KERNEL_SETS = ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "BUILTIN_REF")
 """Fastest first: XNNPACK, which is what applications get; the optimised; the reference."""
 
 
+class Unrunnable(VerificationError):
+    """No kernel set loads the model, or survives it. No other sample would help."""
+
+
 class LiteRt:
     """One model in a child process, which starts at once."""
 
     def __init__(self, path: Path, limits: Limits) -> None:
-        self._path = str(path)
+        self._source = self._path = str(path)
         self._child = Child("litert_runner", "LiteRT", limits)
         self._refusals: dict[str, RunnerError | None] = {}
 
@@ -35,13 +39,10 @@ class LiteRt:
     def version(self) -> str:
         return str(self._child.call("version", "starting"))
 
-    def cut(
-        self, to: Path, subgraph: int, inputs: list[int], outputs: list[int], operators: list[int]
-    ) -> None:
+    def cut(self, to: Path, **part: list[int]) -> None:
         """From now on run only a part of a subgraph, through a copy of the model."""
-        part = {"subgraph": subgraph, "inputs": inputs, "outputs": outputs, "operators": operators}
-        self._child.call("cut", "cutting the source", path=self._path, to=str(to), **part)
-        self._path = str(to)
+        self._child.call("cut", "cutting the source", path=self._source, to=str(to), **part)
+        self._path, self._refusals = str(to), {}
 
     def runs(
         self, steps: Sequence[Tensors], outputs: list[int], *, stateful: bool
@@ -58,7 +59,7 @@ class LiteRt:
         return list(self._child.call("traced", "reading", tensors=tensors, is_last=is_last))
 
     def _each(self, function: str, **arguments: Any) -> Iterator[Any]:
-        failures = []
+        failures, fatal = [], 0
         for kernels in KERNEL_SETS:
             model = {"path": self._path, "kernels": kernels}
             try:
@@ -69,12 +70,12 @@ class LiteRt:
                 result = self._child.call(function, "running the source", **model, **arguments)
             except RunnerError as error:
                 failures.append(error)
+                fatal += bool(self._refusals[kernels]) or not self._child.life
             else:
                 yield result
         if len(failures) == len(KERNEL_SETS):
             reason = textwrap.shorten(str(failures[0]), 240)  # It repeats itself for each tensor.
-            never_loads = all(self._refusals.values())  # Then no other sample would help.
-            raise (VerificationError if never_loads else RunnerError)(
+            raise (Unrunnable if fatal == len(failures) else RunnerError)(
                 f"none of LiteRT's kernel sets can run the source, so there is nothing to compare"
                 f" with; --no-verify converts it unchecked. {reason}"
             )

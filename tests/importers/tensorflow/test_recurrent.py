@@ -50,8 +50,7 @@ def test_both_directions_share_one_node(keras, imported, kind, sequences):
     model = build(keras, keras.layers.Bidirectional(layer))
     result, x = imported(model), normal(3, 6, FEATURES)
     assert_one_node(result, kind)
-    reversals = [n for n in result.source.model.graph if n.op_type == "Slice" and n.inputs[4:]]
-    assert not (sequences and reversals)
+    assert not (sequences and result.operators["Slice"])  # No reversal is left.
     result.assert_gives(model(x), x)
 
 

@@ -1,1 +1,1 @@
-"""TensorFlow models, by way of TFLite, so that each operator is lowered once."""
+"""TensorFlow models. Their graphs become the same records as TFLite files, and share operators."""

@@ -1,6 +1,6 @@
-"""Importing TensorFlow models through TensorFlow's TFLite converter and then the TFLite importer.
+"""Importing a TensorFlow model.
 
-One child process loads the source, converts it, and stays to run it as the reference.
+One child process loads the source, writes its graph out, and stays to run it as the reference.
 """
 
 from __future__ import annotations
@@ -14,12 +14,16 @@ import onnx_ir as ir
 
 from onnxfit.errors import InputError, RunnerError, UnsupportedError, UsageError
 from onnxfit.importers.source import Source, Workspace
-from onnxfit.importers.tensorflow import ops as ops  # Fills the registry.
-from onnxfit.importers.tensorflow.runner import Converted, TensorFlow, TensorFlowReference
+from onnxfit.importers.tensorflow.ops.attributes import supported_operators
+from onnxfit.importers.tensorflow.records import read_records
+from onnxfit.importers.tensorflow.reference import NodeCheck, TensorFlowReference
+from onnxfit.importers.tensorflow.runner import Facts, TensorFlow
 from onnxfit.importers.tensorflow.selection import Selection, choose_tensors
 from onnxfit.importers.tensorflow.sources import Origin, describe, refuse_code
+from onnxfit.importers.tensorflow.translator import GraphTranslator
 from onnxfit.importers.tflite.part import Part
-from onnxfit.importers.tflite.schema.reader import read_model
+from onnxfit.importers.tflite.registry import missing_operators
+from onnxfit.importers.tflite.schema.model import Model
 from onnxfit.importers.tflite.translation import translate_part
 from onnxfit.options import Options, listing
 from onnxfit.verify.reference import TOLERANCES
@@ -37,22 +41,22 @@ def import_with(tensorflow: TensorFlow, origin: Origin, workspace: Workspace) ->
     options = workspace.options
     options.progress("loading the model in TensorFlow")
     loaded = _load(tensorflow, origin, options)
-    ports = choose_tensors(loaded["signatures"], loaded["nodes"], options)
-    ports = _select(tensorflow, origin, ports, options)
+    chosen = choose_tensors(loaded["signatures"], loaded["nodes"], options)
+    chosen = _select(tensorflow, origin, chosen, options)
     options.progress("converting the TensorFlow graph")
-    path = workspace.scratch / "tensorflow.tflite"
-    converted = _convert(tensorflow, origin, path, options)
+    records, facts = _export(tensorflow, origin, workspace)
     if not options.verify:
         tensorflow.close()
-    model, state = _translate(path, ports, converted.state)
-    for port in model.graph.inputs:
-        if port.name in converted.defaults:
-            port.const_value = ir.Tensor(converted.defaults[port.name], name=port.name)
-            model.graph.register_initializer(port)
-    source = Source(model, origin.format, None, state, notes=converted.notes())
+    model, state = _translate(records, chosen, facts.state)
+    for value in model.graph.inputs:
+        if value.name in facts.defaults:
+            value.const_value = ir.Tensor(facts.defaults[value.name], name=value.name)
+            model.graph.register_initializer(value)
+    source = Source(model, origin.format, None, state, notes=facts.notes())
     if options.verify:
-        source.hold_to(TensorFlowReference(tensorflow, loaded["versions"], converted))
-        source.least_tolerance = max((TOLERANCES[name] for name in converted.narrow), default=0.0)
+        source.least_tolerance = max((TOLERANCES[name] for name in facts.narrow), default=0.0)
+        nodes = NodeCheck(model, records, state, workspace.runtime, source.least_tolerance)
+        source.hold_to(TensorFlowReference(tensorflow, loaded["versions"], facts, nodes))
     return source
 
 
@@ -69,30 +73,36 @@ def _load(tensorflow: TensorFlow, origin: Origin, options: Options) -> Any:
 
 
 def _select(
-    tensorflow: TensorFlow, origin: Origin, ports: Selection, options: Options
+    tensorflow: TensorFlow, origin: Origin, chosen: Selection, options: Options
 ) -> Selection:
-    """Return the ports that are needed, unless something between them stands in the way."""
+    """Drop the inputs that are not needed, and refuse what stands in the way."""
     found = tensorflow.ask(
-        "select", "reading the graph", inputs=ports.inputs, outputs=ports.outputs, whole=ports.whole
+        "select",
+        "reading the graph",
+        inputs=chosen.inputs,
+        outputs=chosen.outputs,
+        whole=chosen.whole,
     )
     if not options.trust_code:
         refuse_code(origin.title, found["unsafe"])
-    if missing := found["unknown"] + found["foreign"]:
-        raise UnsupportedError(
-            f"the model needs operators that onnxfit lacks: {', '.join(missing)}."
-            " --inputs and --outputs can take a part without them"
-        )
+    if found["unknown"]:
+        raise missing_operators(found["unknown"])
     if found["unfed"]:
-        names = {tensor.partition(":")[0]: name for name, tensor in ports.offered.items()}
+        names = {tensor.partition(":")[0]: name for name, tensor in chosen.offered.items()}
         unfed = [names.get(node, node) for node in found["unfed"]]
         raise UsageError(f"the outputs also depend on {listing(unfed)}; add that to --inputs")
-    inputs = {name: ports.inputs[name] for name in found["inputs"]}
-    return replace(ports, inputs=inputs)
+    inputs = {name: chosen.inputs[name] for name in found["inputs"]}
+    return replace(chosen, inputs=inputs)
 
 
-def _convert(tensorflow: TensorFlow, origin: Origin, path: Path, options: Options) -> Converted:
-    shapes = {name: list(s) for name, s in options.shape.items() if not isinstance(s, int)}
-    converted = tensorflow.ask("convert", "converting the model", path=str(path), shapes=shapes)
+def _export(tensorflow: TensorFlow, origin: Origin, workspace: Workspace) -> tuple[Model, Facts]:
+    shapes = {
+        name: list(s) for name, s in workspace.options.shape.items() if not isinstance(s, int)
+    }
+    weights, supported = workspace.scratch / "tensorflow", supported_operators()
+    converted = tensorflow.ask(
+        "export", "reading the weights", weights=str(weights), shapes=shapes, supported=supported
+    )
     if "refusal" in converted:
         raise UnsupportedError(f"cannot convert {origin.title}: {converted['refusal']}")
     if "damage" in converted:
@@ -105,21 +115,20 @@ def _convert(tensorflow: TensorFlow, origin: Origin, path: Path, options: Option
             f"the source gives no shape for {listing(unranked)}; give one, as in"
             f" --shape {unranked[0]}=1,224,224,3"
         )
-    return Converted(**converted)
+    return read_records(converted["graph"], weights), Facts(**converted["facts"])
 
 
 def _translate(
-    path: Path, ports: Selection, variables: Sequence[str]
+    records: Model, chosen: Selection, variables: Sequence[str]
 ) -> tuple[ir.Model, Mapping[str, str]]:
-    """Translate the converter's result, whose ports are the chosen ones and then the state."""
-    flatbuffer = read_model(path)
-    main = flatbuffer.subgraphs[0]
-    taken = {*ports.inputs, *ports.outputs}
+    """Translate a graph whose inputs and outputs are the chosen ones and then the state."""
+    main = records.subgraphs[0]
+    taken = {*chosen.inputs, *chosen.outputs}
     state = {_unused(f"{name}_out", taken): _unused(f"{name}_in", taken) for name in variables}
-    inputs = dict(zip([*ports.inputs, *state.values()], main.inputs, strict=True))
-    outputs = dict(zip([*ports.outputs, *state], main.outputs, strict=True))
-    model = translate_part(flatbuffer, Part(0, inputs, outputs, main.operators)).model
-    return model, state
+    inputs = dict(zip([*chosen.inputs, *state.values()], main.inputs, strict=True))
+    outputs = dict(zip([*chosen.outputs, *state], main.outputs, strict=True))
+    part = Part(0, inputs, outputs, main.operators)
+    return translate_part(records, part, GraphTranslator).model, state
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -1,4 +1,4 @@
-"""TensorFlow in its child process, first as the converter and then as the reference."""
+"""TensorFlow in its child process, first to read the graph and then as the reference."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from onnxfit.errors import MissingRuntimeError
 from onnxfit.importers.source import Workspace
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import Feed
-from onnxfit.verify.reference import Expected
 
 
 def require_package(package: str, purpose: str) -> None:
@@ -44,13 +43,13 @@ class TensorFlow(Child):
 
 
 @dataclass(frozen=True)
-class Converted:
-    """What the runner says of a conversion."""
+class Facts:
+    """What the worker found out about a graph."""
 
     state: Sequence[str]
     """The variables that the model changes."""
-    scalars: Sequence[str]
-    """The inputs of unknown rank."""
+    assumed: Mapping[str, Sequence[int | None]]
+    """The shapes that were given to inputs of unknown rank."""
     defaults: Feed
     narrow: Sequence[str]
     """The 16-bit types that the source computes in."""
@@ -58,9 +57,9 @@ class Converted:
     def notes(self) -> list[str]:
         return [
             *(
-                f"The input {name} has no shape in the source, so it is declared a scalar; --shape"
-                " sets another."
-                for name in self.scalars
+                f"The input {name} has no shape in the source, so it is declared {_words(sizes)};"
+                " --shape sets another."
+                for name, sizes in self.assumed.items()
                 if name not in self.defaults
             ),
             *(
@@ -74,18 +73,5 @@ class Converted:
         ]
 
 
-@dataclass(frozen=True)
-class TensorFlowReference:
-    tensorflow: TensorFlow
-    packages: Mapping[str, str]
-    converted: Converted
-
-    def run(self, steps: Sequence[Feed]) -> Expected:
-        feeds = [{**self.converted.defaults, **step} for step in steps]
-        return Expected(self.tensorflow.ask("run", "running the source", steps=feeds))
-
-    def check_layers(self, steps: Sequence[Feed]) -> bool:
-        return False
-
-    def versions(self) -> Mapping[str, str]:
-        return self.packages
+def _words(sizes: Sequence[int | None]) -> str:
+    return ",".join("N" if size is None else str(size) for size in sizes) or "a scalar"

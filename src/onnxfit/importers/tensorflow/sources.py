@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import mmap
+import re
 import shutil
 import sys
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from onnxfit.files.formats import detect_format
 from onnxfit.files.protobuf import MalformedError, fields
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tensorflow.runner import require_package
-from onnxfit.importers.tensorflow.worker.keras_config import inspect_config
+from onnxfit.importers.tensorflow.worker.loading.keras_config import inspect_config
 from onnxfit.options import listing
 
 _REBUILD = (
@@ -73,7 +74,7 @@ def _live(model: object) -> Origin:
             f"cannot convert a {name}; pass a path, an onnx.ModelProto, a tf.function, or a Keras"
             " model on the TensorFlow backend"
         )
-    from onnxfit.importers.tensorflow.worker.tracing import trace
+    from onnxfit.importers.tensorflow.worker.loading.tracing import trace
 
     try:
         return Origin(f"the {name}", "tensorflow", {"kind": "trace", **trace(model)})
@@ -101,7 +102,7 @@ def _folder(path: Path, workspace: Workspace) -> Origin:
             f"{path} is a folder, not a SavedModel; name one of {listing(models)} in it"
         )
     if any(map(_is_checkpoint, entries)):
-        raise _checkpoint(path)
+        return _checkpoint(path)
     raise InputError(f"{path} is a folder that holds no model: a SavedModel has a saved_model.pb")
 
 
@@ -110,12 +111,30 @@ def _is_checkpoint(path: Path) -> bool:
     return is_part or path.name == "checkpoint" or path.with_name(f"{path.name}.index").exists()
 
 
-def _checkpoint(path: Path) -> InputError:
+def _checkpoint(path: Path) -> Origin:
+    """TensorFlow 1 keeps the graph beside the weights, in a ``.meta`` file."""
     for folder in path.absolute().parents[:2]:
         if (folder / "saved_model.pb").is_file():
-            return InputError(f"{path} is only the weights of a SavedModel; convert {folder}")
-    return InputError(
-        f"{path} is a TensorFlow checkpoint, which holds weights but no model to run. {_REBUILD}"
+            raise InputError(f"{path} is only the weights of a SavedModel; convert {folder}")
+    if path.is_dir() or path.name == "checkpoint":
+        graphs = sorted((path if path.is_dir() else path.parent).glob("*.meta"))
+    else:
+        prefix = re.sub(r"\.(meta|index|data-\d+-of-\d+)$", "", path.name)
+        graphs = [each for each in [path.with_name(f"{prefix}.meta")] if each.is_file()]
+    if len(graphs) > 1:
+        raise InputError(
+            f"there are several checkpoints; name one of {listing([str(g) for g in graphs])}"
+        )
+    if not graphs:
+        raise InputError(
+            f"{path} is a TensorFlow checkpoint, which holds weights but no model. {_REBUILD}"
+        )
+    weights = graphs[0].with_suffix("")
+    if not (weights.is_file() or graphs[0].with_suffix(".index").is_file()):
+        raise InputError(f"{graphs[0]} is a graph with no weights; put {weights.name}.* beside it")
+    origin = _protobuf(graphs[0])
+    return replace(
+        origin, format="checkpoint", arguments={**origin.arguments, "kind": "checkpoint"}
     )
 
 
@@ -129,7 +148,7 @@ def _file(path: Path, workspace: Workspace) -> Origin:
     if head == b"PK\x03\x04":
         return _archive(path, workspace)
     if _is_checkpoint(path):
-        raise _checkpoint(path)
+        return _checkpoint(path)
     if path.name in ("keras_metadata.pb", "fingerprint.pb"):
         raise InputError(f"{path} only describes a SavedModel; convert {path.absolute().parent}")
     return _protobuf(path)

@@ -23,8 +23,8 @@ def import_tflite(path: Path, workspace: Workspace) -> Source:
     # LiteRT starts while the model is being translated.
     litert = workspace.cleanup.enter_context(LiteRt(path.absolute(), options.limits))
     source, model, part, translation = _translate(path, options)
-    source.hold_to(reference := LiteRtReference(litert, model, part, translation, workspace))
-    source.notes += reference.notes
+    is_stateful = bool(translation.state)
+    source.hold_to(LiteRtReference(litert, model, part, is_stateful, workspace, source.notes))
     return source
 
 

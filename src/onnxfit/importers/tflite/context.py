@@ -55,7 +55,7 @@ class Context(Builder):
 
     def unsupported(self, what: str) -> UnsupportedError:
         """Return the error for a variant of this operator, as in "with a dynamic axis"."""
-        return UnsupportedError(f"{self.operator.name} {what} is not supported (at {self.prefix})")
+        return UnsupportedError(f"{self.operator.title} {what} is not supported (at {self.prefix})")
 
     def input(self, index: int) -> Tensor:
         """Return the description of an input that is present."""
@@ -93,6 +93,20 @@ class Context(Builder):
         if known is not None and None not in known[start:end]:
             return self.const(known[start:end], INT64)
         return self.Shape(value, start=start or None, end=end)
+
+    def size(self, value: Value, axis: int) -> Value:
+        """Return the size of one axis, as a scalar."""
+        return self.reshape(self.sizes(value, axis, axis + 1 or None), [])
+
+    def positions(self, value: Value, axis: int = 0) -> Value:
+        """Count along an axis from 0."""
+        if (size := self.dims(value)[axis]) is not None:
+            return self.const(np.arange(size, dtype=np.int64))
+        return self.Range(0, self.size(value, axis), 1)
+
+    def column(self, value: Value, index: int, axis: int = -1) -> Value:
+        """Take one entry along an axis, which goes."""
+        return self.Gather(value, np.int64(index), axis=axis)
 
     def vector(self, *parts: Value | int | Sequence[int]) -> Value:
         """Join integers, and scalars or vectors of them, into one int64 vector."""

@@ -18,10 +18,11 @@ from __future__ import annotations
 import importlib
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from onnxfit.errors import UnsupportedError
 from onnxfit.importers.tflite.schema.model import Operator
 
 Function = Callable[..., Any]
@@ -61,6 +62,13 @@ COMPLEX: dict[str, Operation] = {}
 def find_operation(operator: Operator) -> Operation | None:
     builtins = COMPLEX if operator.is_complex else BUILTINS
     return (CUSTOM if operator.is_custom else builtins).get(operator.name)
+
+
+def missing_operators(names: Iterable[str]) -> UnsupportedError:
+    return UnsupportedError(
+        f"the model needs operators that onnxfit lacks: {', '.join(sorted(names))}."
+        " --inputs and --outputs can take a part without them"
+    )
 
 
 def builtin(*names: str, stored: bool = False, opset: int = 0) -> Callable[[F], F]:

@@ -25,6 +25,7 @@ from onnxfit.runtimes.session import Feed, Session
 
 _TYPE_OPSETS = {"INT4": 21, "UINT4": 21, "INT2": 25, "FLOAT8_E4M3FN": 19, "FLOAT8_E5M2": 19}
 _WIDE_QUANTIZATION_OPSET = 21  # For 16-bit integers and for blocks.
+_TEXT_COMPARISON_OPSET = 19
 _COMPILED_FOR = {"edgetpu-custom-op": "the Edge TPU", "ethos-u": "Ethos-U", "DISPATCH_OP": "an NPU"}
 
 
@@ -48,18 +49,19 @@ class Translation:
             yield outputs
 
 
-def translate_part(source: Model, part: Part) -> Translation:
+def translate_part(source: Model, part: Part, kind: type[Translator] = Translator) -> Translation:
     operators = called_operators(source, part.operators)
-    _refuse_missing(operators)
+    _refuse_compiled(operators)
     opset = _opset(operators)
-    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=source.path.stem or "main")
+    name = source.path.stem.encode(errors="replace").decode()
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name or "main")
     version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model = ir.Model(graph, ir_version=version, producer_name="onnxfit")
     for name in (*part.inputs, *part.outputs):
         fresh_name(model, name)  # Reserved, so that nothing inside takes it.
     scope = _add_inputs(graph, part.inputs)
     given = dict(scope)
-    translator = Translator(source, model)
+    translator = kind(source, model, operators)
     for operator in part.operators:
         translator.run(graph, [operator], scope)
         # An operator with several outputs may also compute one that --inputs replaces.
@@ -86,21 +88,11 @@ def _zeros(port: Value) -> Array:
     return np.broadcast_to(np.zeros((), port.dtype.numpy()), shape)
 
 
-def _refuse_missing(operators: Sequence[Operator]) -> None:
-    missing = set()
-    for operator in operators:
-        if operator.name in _COMPILED_FOR:
-            raise UnsupportedError(
-                f"the model is compiled for {_COMPILED_FOR[operator.name]}, and its layers are"
-                " machine code for that device. Convert the .tflite file that it was compiled from"
-            )
-        if find_operation(operator) is None:
-            is_variant = not operator.is_custom and operator.is_complex
-            missing.add(f"{operator.name} on complex numbers" if is_variant else operator.name)
-    if missing:
+def _refuse_compiled(operators: Sequence[Operator]) -> None:
+    for name in _COMPILED_FOR.keys() & {operator.name for operator in operators}:
         raise UnsupportedError(
-            f"the model needs operators that onnxfit lacks: {', '.join(sorted(missing))}."
-            " --inputs and --outputs can take a part without them"
+            f"the model is compiled for {_COMPILED_FOR[name]}, and its layers are machine code for"
+            " that device. Convert the .tflite file that it was compiled from"
         )
 
 
@@ -114,6 +106,8 @@ def _opset(operators: Sequence[Operator]) -> int:
         inputs = operator.inputs[:1] if is_recurrent else operator.inputs
         for tensor in filter(None, (*inputs, *operator.outputs)):
             needed.add(_TYPE_OPSETS.get(tensor.type, 0))
+            if tensor.type == "STRING" and "EQUAL" in operator.name:
+                needed.add(_TEXT_COMPARISON_OPSET)
             if tensor.quantization and (tensor.quantization.block_size or "INT16" in tensor.type):
                 needed.add(_WIDE_QUANTIZATION_OPSET)
     return max(needed)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.errors import InputError, UnsupportedError
+from onnxfit.errors import InputError
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import owner
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import MappedTensor
 from onnxfit.importers.tflite import ops as ops  # Fills the registry.
 from onnxfit.importers.tflite.context import ACTIVATION_RANGES, FLOAT, Context, Value, settings_of
-from onnxfit.importers.tflite.registry import Operation, find_operation
+from onnxfit.importers.tflite.registry import Operation, find_operation, missing_operators
 from onnxfit.importers.tflite.schema.model import Model, Operator, Tensor
 from onnxfit.importers.tflite.state import State
 
@@ -34,8 +34,9 @@ Scope = dict[Tensor, Any]
 class Translator:
     """Builds one ONNX model from one TFLite file."""
 
-    def __init__(self, source: Model, model: ir.Model) -> None:
-        self.source, self.model = source, model
+    def __init__(self, source: Model, model: ir.Model, operators: Sequence[Operator]) -> None:
+        """``operators`` are all that may be met, so that one error can list the missing."""
+        self.source, self.model, self._operators = source, model, operators
         self.state = State(model)
         self.constants: dict[Hashable, Value] = {}
         self.memory: dict[Hashable, Any] = {}
@@ -76,10 +77,10 @@ class Translator:
             b = Context(self, graph, operator, name.partition(";")[0] or operator.name)
             try:
                 with np.errstate(all="ignore"):  # Scales are whatever the file says.
-                    self._translate(b, scope)
+                    self.translate(b, scope)
             except _MALFORMED as error:
                 raise InputError(
-                    f"the {operator.name} operator at {b.prefix} is malformed: {error}"
+                    f"the {operator.title} operator at {b.prefix} is malformed: {error}"
                 ) from error
 
     def stored(self, b: Context, scope: Scope, tensor: Tensor) -> Any:
@@ -107,11 +108,12 @@ class Translator:
         dtype = FLOAT if tensor.is_quantized else tensor.dtype
         return self.state.read(tensor, tensor.name, dtype, tensor.shape)
 
-    def _translate(self, b: Context, scope: Scope) -> None:
+    def translate(self, b: Context, scope: Scope) -> None:
         operator = b.operator
         operation = find_operation(operator)
         if operation is None:
-            raise UnsupportedError(f"the operator {operator.name} is not supported")
+            missing = (each for each in self._operators if find_operation(each) is None)
+            raise missing_operators({each.title for each in missing})
         inputs = [
             None if tensor is None else self._argument(b, scope, tensor, operation)
             for tensor in operator.inputs

@@ -10,11 +10,14 @@ from typing import Any
 
 from onnxfit.importers.tflite.context import Context, Value
 
+Padding = str | list[int]
+"""SAME, VALID, or amounts in ONNX's order."""
+
 
 def padded(
     b: Context,
     x: Value,
-    padding: str,
+    padding: Padding,
     kernel: Sequence[int],
     strides: Sequence[int],
     dilations: Sequence[int] | None = None,
@@ -31,6 +34,8 @@ def padded(
     attributes: dict[str, Any] = {"kernel_shape": kernel, "strides": strides}
     if is_dilated:
         attributes["dilations"] = dilations
+    if isinstance(padding, list):
+        return x, attributes | {"pads": padding}
     if padding == "VALID":
         return x, attributes
     totals = [_total(*axis) for axis in zip(b.dims(x)[2:], extents, strides, strict=True)]
@@ -62,6 +67,7 @@ def transposed_convolution(
     sizes: Sequence[int] | Value,
     strides: Sequence[int],
     dilations: Sequence[int] | None = None,
+    group: int | None = None,
 ) -> Value:
     """Add a ConvTranspose on operands in ONNX's layout, with the given spatial output sizes.
 
@@ -70,6 +76,7 @@ def transposed_convolution(
     kernel = b.fixed_dims(weights)[2:]
     extents, given = _extents(kernel, dilations), b.dims(x)[2:]
     settings: dict[str, Any] = {"kernel_shape": kernel, "strides": strides, "dilations": dilations}
+    settings["group"] = group
     if not isinstance(sizes, Value) and None not in given:
         excess = [
             (have - 1) * stride + extent - size

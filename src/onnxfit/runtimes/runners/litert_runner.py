@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import mmap
+import os
 import shutil
 import warnings
 from collections.abc import Callable
@@ -65,19 +66,26 @@ def traced(tensors: list[int], is_last: bool) -> list[Tensors]:
 
 
 def cut(
-    path: str, to: str, subgraph: int, inputs: list[int], outputs: list[int], operators: list[int]
+    path: str,
+    to: str,
+    subgraphs: list[int],
+    inputs: list[int],
+    outputs: list[int],
+    operators: list[int],
 ) -> None:
-    """Write a copy whose main subgraph is a part of any subgraph."""
+    """Write a copy whose main subgraph is a part of ``subgraphs[0]``, which calls the rest."""
     import flatbuffers
     from ai_edge_litert.schema_py_generated import ModelT
 
     with Path(path).open("rb") as file:
         model = ModelT.InitFromPackedBuf(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    graph = model.subgraphs[0] = copy.copy(model.subgraphs[subgraph])
+    graph = model.subgraphs[0] = copy.copy(model.subgraphs[subgraphs[0]])
     graph.inputs, graph.outputs, model.signatureDefs = inputs, outputs, None
     graph.operators = [graph.operators[index] for index in operators]
     for operator in graph.operators:
         operator.outputs = [_unless_fed(graph, index) for index in operator.outputs]
+    _keep_only(model, {0, *subgraphs[1:]})
+    LOADED.clear()
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     content = builder.Output()
@@ -89,6 +97,19 @@ def cut(
         shutil.copyfile(path, to)
     with Path(to).open("r+b" if offsets else "wb") as file:
         file.write(content)
+
+
+def _keep_only(model: Any, called: set[int]) -> None:
+    """LiteRT refuses a whole file for an operator or a tensor that it would never use."""
+    used = set[int]()
+    for index, graph in enumerate(model.subgraphs):
+        if index not in called:
+            graph.operators, graph.inputs, graph.outputs = [], [], []
+        used.update(operator.opcodeIndex for operator in graph.operators or ())
+        for tensor in graph.tensors or ():
+            if tensor.quantization and tensor.shape is not None and len(tensor.shape) == 1:
+                tensor.quantization.quantizedDimension = 0  # Old files give a bias its weights'.
+    model.operatorCodes = [c if i in used else type(c)() for i, c in enumerate(model.operatorCodes)]
 
 
 def _unless_fed(graph: Any, index: int) -> int:
@@ -103,7 +124,7 @@ def _open(path: str, kernels: str, preserve: bool = False) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That preserving takes memory.
         return Interpreter(
-            path,
+            os.fsencode(path),
             experimental_op_resolver_type=OpResolverType[kernels],
             experimental_preserve_all_tensors=preserve,
         )

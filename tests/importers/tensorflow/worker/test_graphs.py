@@ -1,7 +1,6 @@
 """SavedModels, frozen graphs and live functions: their ports, variables and control flow."""
 
 import shutil
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -10,28 +9,6 @@ from onnxfit.errors import InputError, UnsupportedError, UsageError
 from tests.support import normal, run
 
 WEIGHTS = normal(3, 2)
-
-
-@contextmanager
-def old_graph(tf):
-    """Build loops and branches from Switch and Merge nodes, as TensorFlow 1 did."""
-    tf.compat.v1.disable_control_flow_v2()
-    try:
-        with tf.Graph().as_default() as graph:
-            yield graph
-    finally:
-        tf.compat.v1.enable_control_flow_v2()
-
-
-@pytest.fixture
-def frozen(tf, tmp_path):
-    def write(build, name="graph.pb"):
-        with old_graph(tf) as graph:
-            build(tf.compat.v1)
-        tf.io.write_graph(graph, str(tmp_path), name, as_text=name.endswith("txt"))
-        return tmp_path / name
-
-    return write
 
 
 def two_heads(v1):
@@ -94,9 +71,9 @@ def test_a_saved_model_without_its_weights(imported, saved, tmp_path):
 
 
 @pytest.mark.parametrize("use_resource", [False, True])
-def test_a_tensorflow_1_saved_model(tf, imported, tmp_path, use_resource):
+def test_a_tensorflow_1_saved_model(tf, imported, old_graph, tmp_path, use_resource):
     v1 = tf.compat.v1
-    with old_graph(tf), v1.Session() as session:
+    with old_graph(), v1.Session() as session:
         x = v1.placeholder("float32", [None, 3])
         weights = v1.get_variable("w", initializer=WEIGHTS, use_resource=use_resource)
         y = v1.cond(v1.size(x) > 0, lambda: x @ weights, lambda: x[:, :2])
@@ -214,13 +191,59 @@ def test_infinity_is_not_made_finite(tf, traced):
     assert result.run(np.float32([1, -1]))[0].tolist() == [1, -np.inf]
 
 
-def test_a_lookup_table_is_refused(tf, imported, tmp_path):
-    module = tf.Module()
-    module.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
-    look_up = tf.function(lambda x: module.table[x], [tf.TensorSpec([2], "int32")])
-    tf.saved_model.save(module, str(tmp_path), look_up)
-    with pytest.raises(UnsupportedError, match="lacks: HashTableV2, LookupTableFindV2"):
-        imported(tmp_path)
+@pytest.mark.parametrize("use_resource", [False, True])
+@pytest.mark.parametrize("given", ["model.ckpt-7.meta", "model.ckpt-7", "model.ckpt-7.index", ""])
+def test_a_checkpoint_with_its_graph(tf, imported, old_graph, tmp_path, given, use_resource):
+    v1 = tf.compat.v1
+    with old_graph(), v1.Session() as session:
+        x = v1.placeholder("float32", [None, 3], name="x")
+        weights = v1.get_variable("w", [3, 2], use_resource=use_resource)
+        y = v1.identity(x @ weights, "y")
+        loss = v1.reduce_sum((y - v1.placeholder("float32", [None, 2])) ** 2)
+        v1.train.AdamOptimizer().minimize(loss)
+        session.run(v1.global_variables_initializer())
+        session.run(weights.assign(WEIGHTS))
+        v1.train.Saver().save(session, str(tmp_path / "model.ckpt"), 7)
+    imported(tmp_path / given, outputs="y").assert_gives(normal(4, 3) @ WEIGHTS, normal(4, 3))
+    (tmp_path / "model.ckpt-7.index").unlink()
+    with pytest.raises(InputError, match="graph with no weights"):
+        imported(tmp_path / "model.ckpt-7.meta", outputs="y")
+
+
+def test_an_input_with_no_shape_takes_that_of_its_reshape(imported, frozen):
+    def build(v1):
+        v1.reshape(v1.placeholder("float32", name="x"), [-1, 3]) @ WEIGHTS
+
+    result = imported(frozen(build))
+    result.assert_gives(normal(4, 3) @ WEIGHTS, normal(4, 3))
+    assert "declared N,3" in result.source.notes[0]
+
+
+def test_a_variable_that_a_loop_changes_is_refused(tf, traced):
+    total = tf.Variable(0.0)
+
+    def count(x):
+        tf.while_loop(lambda i: i < 3, lambda i: (i + 1 + 0 * tf.size(total.assign_add(x)),), [0])
+        return total + x
+
+    with pytest.raises(UnsupportedError, match="AssignAddVariableOp changes"):
+        traced(count, [])
+
+
+def test_a_program_from_jax(tf, traced):
+    from tensorflow.compiler.mlir.stablehlo import stablehlo
+    from tensorflow.compiler.tf2xla.python import xla
+
+    text = """module @jit_f { func.func public @main(%a: tensor<3xf32>, %b: tensor<3xf32>)
+        -> tensor<3xf32> { %0 = stablehlo.multiply %a, %b : tensor<3xf32>
+        return %0 : tensor<3xf32> } }"""
+    module = stablehlo.serialize_portable_artifact_str(text, stablehlo.get_minimum_version())
+    settings = {"version": 9, "Tout": [tf.float32], "Sout": [(3,)], "platforms": ["CPU"]}
+
+    def call(x):
+        return xla.call_module([x + 1, WEIGHTS[:, 0]], module=module, **settings)[0]
+
+    traced(call, [3], trust_code=True).assert_gives((normal(3) + 1) * WEIGHTS[:, 0], normal(3))
 
 
 def test_a_function_needs_a_signature(tf, imported):

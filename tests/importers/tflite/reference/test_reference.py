@@ -1,6 +1,8 @@
 """LiteRT as the reference, and faults that it has to catch."""
 
 import dataclasses
+import os
+import sys
 from contextlib import ExitStack
 
 import numpy as np
@@ -17,7 +19,7 @@ from onnxfit.options import Limits, Options
 from onnxfit.runtimes.ort import OnnxRuntime
 from tests.importers.tflite.flatbuffer import Net, integers, run_steps, schema
 from tests.importers.tflite.test_part import two_branches, two_signatures
-from tests.support import normal
+from tests.support import normal, run
 
 
 @pytest.fixture(scope="module")
@@ -212,3 +214,46 @@ def test_a_source_that_no_kernel_set_runs(reference):
     with pytest.raises(VerificationError, match=r"none of LiteRT's kernel sets.*--no-verify"):
         reference(net).run([{"x": normal(3)}])
     assert reference(net, verify=False) is None
+
+
+def beyond_litert():
+    net = Net()
+    before = net.op("TANH", [net.input(normal(3), name="x")], None, net.tensor(name="before"))
+    negated = net.op("NEG", [before], version=99)
+    net.returns(before, net.op("EXP", [negated], None, net.tensor(name="after")))
+    return net
+
+
+def test_the_parts_that_litert_runs_are_verified(tmp_path):
+    result = onnxfit.convert(beyond_litert().save(tmp_path / "net.tflite"))
+    assert result.evidence == "partial"
+    assert "cannot run NEG, so 1 of 3 operators had no reference" in result.notes[0]
+
+
+def test_a_fault_behind_what_litert_cannot_run_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.BUILTINS, "EXP", registry.BUILTINS["SIN"])
+    with pytest.raises(VerificationError, match="imported EXP differs"):
+        onnxfit.convert(beyond_litert().save(tmp_path / "net.tflite"))
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize("scale", [1e-35, 1e-9])
+def test_a_scale_at_which_litert_overflows_does_not_condemn_the_import(tmp_path, scale, is_read):
+    net = Net()
+    x = net.input(integers(4, 32), (0.05, 0), name="x")
+    dead = net.op("MUL", [x, x], schema.MulOptionsT(), net.tensor(np.int8, (4, 32), (scale, -128)))
+    total = net.op("ADD", [x, dead], schema.AddOptionsT())
+    net.returns(net.op("ADD", [x, total if is_read else x], schema.AddOptionsT()))
+    result = onnxfit.convert(net.save(tmp_path / "net.tflite"), data={"x": net.feed[0]})
+    assert result.evidence == ("partial" if is_read else "ran")
+    np.testing.assert_array_equal(
+        run(result.path, {"x": net.feed[0]})[0], (net.feed[0] * 2.0).clip(-128, 127)
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems want names in Unicode")
+def test_a_path_that_is_not_utf8(tmp_path):
+    (folder := tmp_path / os.fsdecode(b"mod\xe8les")).mkdir()
+    net = Net()
+    net.returns(net.op("ADD", [net.input(normal(4096), name="x"), normal(4096, seed=1)]))
+    assert onnxfit.convert(net.save(folder / os.fsdecode(b"r\xe9seau.tflite"))).evidence == "ran"

@@ -1,4 +1,4 @@
-"""TensorFlow's own operators, which its converter leaves in a model where TFLite has no builtin.
+"""TensorFlow's own operators, in its graphs and as the Flex operators of a TFLite file.
 
 Importing the modules fills the registry. Keyword-only parameters are the node's attributes.
 """

@@ -11,30 +11,46 @@ import onnx_ir as ir
 from onnxfit.files.protobuf import Field, fields, read_varint
 from onnxfit.importers.tflite.context import Context
 from onnxfit.importers.tflite.registry import CUSTOM, F, Operation
+from onnxfit.importers.tflite.schema.model import Tensor
 
 _ATTRIBUTE = 5
 _LIST, _TEXT, _INTEGER, _FLOAT, _BOOLEAN, _TYPE = 1, 2, 3, 4, 5, 6
 _TYPES = {
     1: "FLOAT", 2: "DOUBLE", 3: "INT32", 4: "UINT8", 5: "INT16", 6: "INT8", 9: "INT64", 10: "BOOL",
-    19: "FLOAT16",
+    7: "STRING", 14: "BFLOAT16", 17: "UINT16", 19: "FLOAT16", 22: "UINT32", 23: "UINT64",
 }  # fmt: skip
 
 
-def flex(*names: str) -> Callable[[F], F]:
+def flex(*names: str, opset: int = 0) -> Callable[[F], F]:
     """Register a function for operators under TensorFlow's names."""
 
     def register(function: F) -> F:
         for name in names:
-            CUSTOM[f"Flex{name}"] = Operation(function, read_options=read_attributes)
+            CUSTOM[f"Flex{name}"] = Operation(function, opset=opset, read_options=read_attributes)
         return function
 
     return register
 
 
+def supported_operators() -> list[str]:
+    names = (name.removeprefix("Flex") for name in CUSTOM if name.startswith("Flex"))
+    return sorted(name for name in names if not name.startswith("Onnxfit"))
+
+
+def op_name(b: Context) -> str:
+    return b.operator.name.removeprefix("Flex")
+
+
+def is_read(b: Context, tensor: Tensor) -> bool:
+    """Say whether anything uses an operator's result."""
+    graphs = b.translator.source.subgraphs
+    return any(tensor in g.outputs or any(tensor in o.inputs for o in g.operators) for g in graphs)
+
+
 def data_type(b: Context, number: int) -> ir.DataType:
     """Return the type that a member of TensorFlow's ``DataType`` stands for."""
     if number not in _TYPES:
-        raise b.unsupported("on items that are not real numbers")
+        raise b.unsupported("on items that are not real numbers or text")
     return ir.DataType[_TYPES[number]]
 
 

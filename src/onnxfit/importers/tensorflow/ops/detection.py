@@ -17,7 +17,6 @@ _LOWEST = np.finfo(np.float32).min
 
 
 @flex("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3")
-@flex("OnnxfitNonMaxSuppressionV3")
 def indices(
     b: Context,
     boxes: Value,
@@ -33,7 +32,6 @@ def indices(
 
 
 @flex("NonMaxSuppressionV4", "NonMaxSuppressionV5")
-@flex("OnnxfitNonMaxSuppressionV4", "OnnxfitNonMaxSuppressionV5")
 def counted(
     b: Context,
     boxes: Value,

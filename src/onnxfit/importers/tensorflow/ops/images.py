@@ -223,16 +223,22 @@ def crop_and_resize(
         start = b.Mul(b.Add(first_rows, b.cast(row, INT64)), width)
         return b.Gather(pixels, b.Add(start, b.cast(column, INT64)))
 
-    def blend(position: Value, sample: Callable[[Value], Value]) -> Value:
-        low = b.Floor(position)
-        share = b.Sub(position, low)
-        if method == "nearest":  # Halves round up, where Round takes them to an even number.
-            return sample(b.Add(low, b.cast(b.GreaterOrEqual(share, 0.5), FLOAT)))
-        first, second = sample(low), sample(b.Ceil(position))
-        return b.Add(first, b.Mul(b.Sub(second, first), b.Unsqueeze(share, axes=[3])))
-
-    crops = blend(rows, lambda row: blend(columns, lambda column: read(row, column)))
+    is_nearest = method == "nearest"
+    crops = _blend(
+        b, rows, lambda r: _blend(b, columns, lambda c: read(r, c), is_nearest), is_nearest
+    )
     return b.Where(b.Unsqueeze(inside, axes=[3]), crops, extrapolation_value)
+
+
+def _blend(
+    b: Context, position: Value, sample: Callable[[Value], Value], is_nearest: bool
+) -> Value:
+    low = b.Floor(position)
+    share = b.Sub(position, low)
+    if is_nearest:  # Halves round up, where Round takes them to an even number.
+        return sample(b.Add(low, b.cast(b.GreaterOrEqual(share, 0.5), FLOAT)))
+    first, second = sample(low), sample(b.Ceil(position))
+    return b.Add(first, b.Mul(b.Sub(second, first), b.Unsqueeze(share, axes=[3])))
 
 
 def _crop_positions(b: Context, boxes: Value, axis: int, shape: Value, size: Value) -> Value:
@@ -244,3 +250,66 @@ def _crop_positions(b: Context, boxes: Value, axis: int, shape: Value, size: Val
     step = b.Div(b.Mul(b.Sub(end, start), last), b.Max(b.Sub(count, 1), 1))
     spread = b.Add(b.Mul(start, last), b.Mul(_count(b, count), step))
     return b.Where(b.Greater(count, 1), spread, b.Mul(b.Mul(b.Add(start, end), 0.5), last))
+
+
+@flex("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
+def warp(
+    b: Context,
+    image: Value,
+    transforms: Value,
+    size: Value,
+    fill: Value | None = None,
+    *,
+    interpolation: str,
+    fill_mode: str = "CONSTANT",
+) -> Value:
+    """Each row of eight numbers maps a pixel of the result to a place in the image."""
+    y, x = b.Unsqueeze(_count(b, _size(b, size, 0)), [1]), _count(b, _size(b, size, 1))
+    entries = b.node(
+        "Split", b.Unsqueeze(transforms, [2]), axis=1, num_outputs=8, outputs=8
+    ).outputs
+    across, down, depth = (
+        b.Add(b.Add(b.Mul(p, x), b.Mul(q, y)), r)
+        for p, q, r in (entries[:3], entries[3:6], (*entries[6:], b.const(1.0)))
+    )
+    height, width = (b.cast(b.size(image, axis), FLOAT) for axis in (1, 2))
+    rows, columns = (
+        _folded(b, b.Div(p, depth), n, fill_mode) for p, n in ((down, height), (across, width))
+    )
+    images, pixels = (
+        b.Unsqueeze(b.positions(image), [1, 2]),
+        b.Flatten(b.cast(image, FLOAT), axis=3),
+    )
+
+    def read(row: Value, column: Value) -> Value:
+        inside = b.And(_inside(b, row, b.Sub(height, 1)), _inside(b, column, b.Sub(width, 1)))
+        start = b.Mul(b.Add(b.Mul(images, b.size(image, 1)), b.cast(row, INT64)), b.size(image, 2))
+        found = b.Gather(pixels, b.Where(inside, b.Add(start, b.cast(column, INT64)), 0))
+        return b.Where(b.Unsqueeze(inside, [3]), found, fill or 0.0)
+
+    is_nearest = interpolation == "NEAREST"
+    return _blend(
+        b, rows, lambda r: _blend(b, columns, lambda c: read(r, c), is_nearest), is_nearest
+    )
+
+
+def _folded(b: Context, position: Value, size: Value, mode: str) -> Value:
+    """Bring a position outside the image back in."""
+    if mode == "CONSTANT":
+        return position
+    last, is_before = b.Sub(size, 1), b.Less(position, 0)
+    if mode == "WRAP":
+        periods = b.Floor(b.Div(b.Abs(position), b.Max(last, 1)))
+        moved = b.Where(
+            is_before,
+            b.Add(position, b.Mul(size, b.Add(periods, 1))),
+            b.Sub(position, b.Mul(size, periods)),
+        )
+        position = b.Where(_inside(b, position, last), position, moved)
+    elif mode == "REFLECT":
+        period = b.Mul(size, 2)
+        rest = b.Mod(position, period, fmod=1)
+        below = b.Where(b.Less(rest, b.Neg(size)), b.Add(rest, period), b.Sub(b.Neg(rest), 1))
+        above = b.Where(b.Less(rest, size), rest, b.Sub(b.Sub(period, rest), 1))
+        position = b.Where(is_before, below, above)
+    return b.Clip(position, 0, last)

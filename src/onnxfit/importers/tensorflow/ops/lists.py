@@ -1,7 +1,7 @@
 """Tensor lists, which loops read their inputs from and collect their results in.
 
-A list is one tensor, with its items along the first axis. Where the items' sizes are not yet known
-they are 1, so that the zeros of unset items broadcast to the first item that is set.
+A list is one tensor with its items along the first axis, unless ``sequences`` says otherwise. Sizes
+that are not yet known are 1, so that the zeros of unset items broadcast to the first that is set.
 """
 
 from __future__ import annotations
@@ -10,11 +10,17 @@ import numpy as np
 
 from onnxfit.graph.constants import scalar
 from onnxfit.graph.shapes import dims
+from onnxfit.graph.shapes.sizes import elements, sizes
+from onnxfit.importers.tensorflow.ops import sequences
 from onnxfit.importers.tensorflow.ops.attributes import data_type, flex
+from onnxfit.importers.tensorflow.ops.sequences import is_sequence
 from onnxfit.importers.tflite.context import Context, Value
+from onnxfit.passes.rewrite import made_by
 
 
 def _length(b: Context, items: Value) -> Value:
+    if is_sequence(items):
+        raise b.unsupported("of items that may differ in shape")
     return b.sizes(items, 0, 1)
 
 
@@ -24,24 +30,31 @@ def _fitted(b: Context, items: Value, item_sizes: Value) -> Value:
     if len(dims(items) or ()) != count:
         padded = b.vector(b.Shape(items), [1] * count)
         items = b.Reshape(items, b.Slice(padded, [0], [count]), allowzero=1)
-    return b.Expand(items, item_sizes)
+    pairs = zip(elements(item_sizes) or [None], (sizes(items) or [0])[1:], strict=False)
+    is_fit = count == len(dims(items) or ()) and all(new in (1, old) for new, old in pairs)
+    return items if is_fit else b.Expand(items, item_sizes)
 
 
 def _known_sizes(b: Context, element_shape: Value) -> Value | None:
     """Return 1 for each size of -1, or None for the scalar that means an unknown rank."""
     if not dims(element_shape):
         return None
-    if (sizes := b.array(element_shape)) is not None:
-        return b.vector(np.abs(sizes).tolist())
+    if (given := b.array(element_shape)) is not None:
+        return b.vector(np.abs(given).tolist())
     return b.Abs(b.int64(element_shape))
 
 
 @flex("TensorListReserve", "EmptyTensorList")
 def reserve(b: Context, element_shape: Value, count: Value, *, element_dtype: int) -> Value:
     length = b.vector(0 if b.operator.name == "FlexEmptyTensorList" else count)
-    sizes = _known_sizes(b, element_shape)
+    family, declared = sequences.family_of(b, b.output), b.array(element_shape)
+    if family.needs_sequence(None if declared is None or not declared.ndim else declared.tolist()):
+        return sequences.unset_sequence(
+            b, length, family.ragged_type() or data_type(b, element_dtype)
+        )
+    known = _known_sizes(b, element_shape)
     zero = b.const(0, data_type(b, element_dtype))
-    return b.Expand(zero, length if sizes is None else b.vector(length, sizes))
+    return b.Expand(zero, length if known is None else b.vector(length, known))
 
 
 @flex("TensorListFromTensor")
@@ -52,13 +65,23 @@ def from_tensor(b: Context, tensor: Value, element_shape: Value) -> Value:
 @flex("TensorListStack")
 def stack(b: Context, items: Value, element_shape: Value) -> Value:
     """A list in which nothing was set takes the sizes that its reader gives."""
-    sizes = _known_sizes(b, element_shape)
-    return items if sizes is None else _fitted(b, items, sizes)
+    known = _known_sizes(b, element_shape)
+    return items if known is None or is_sequence(items) else _fitted(b, items, known)
 
 
 @flex("TensorListGetItem", "TensorListGather")
 def get_items(b: Context, items: Value, indices: Value, element_shape: Value) -> Value:
-    return b.Gather(items, indices)
+    if is_sequence(items):
+        return sequences.item_at(b, items, indices)
+    return items if _is_every_position(b, indices, items) else b.Gather(items, indices)
+
+
+def _is_every_position(b: Context, indices: Value, items: Value) -> bool:
+    """TensorFlow 1 stacks and unstacks an array by a range of indices."""
+    if (known := b.array(indices)) is not None:
+        return known.ndim == 1 and known.tolist() == list(range(b.dims(items)[0] or -1))
+    node = made_by(indices, "Range")
+    return bool(node and [*map(elements, node.inputs)] == [(0,), (sizes(items) or ())[:1], (1,)])
 
 
 @flex("TensorListSetItem")
@@ -70,6 +93,8 @@ def set_item(
     *,
     resize_if_index_out_of_bounds: bool = False,
 ) -> Value:
+    if is_sequence(items):
+        return sequences.with_item(b, items, item, index)
     if (dims(items) or [])[:1] == [1] and scalar(index) == 0:  # Keras's last output.
         return b.Unsqueeze(item, [0])
     position = b.vector(index)
@@ -81,6 +106,8 @@ def set_item(
 
 @flex("TensorListScatterIntoExistingList")
 def set_items(b: Context, items: Value, tensor: Value, indices: Value) -> Value:
+    if _is_every_position(b, indices, items) and _is_every_position(b, indices, tensor):
+        return tensor
     positions = b.int64(indices)
     needed = b.Add(b.ReduceMax(b.vector(positions, -1)), 1)
     items = _fitted(b, items, b.sizes(tensor, 1))
@@ -100,17 +127,21 @@ def scatter(
 
 @flex("TensorListPushBack")
 def push_back(b: Context, items: Value, item: Value) -> Value:
+    if is_sequence(items):
+        return sequences.with_item(b, items, item)
     return b.Concat(_fitted(b, items, b.sizes(item)), b.Unsqueeze(item, axes=[0]), axis=0)
 
 
 @flex("TensorListPopBack")
 def pop_back(b: Context, items: Value, element_shape: Value) -> list[Value]:
+    if is_sequence(items):
+        return [b.SequenceErase(items), sequences.item_at(b, items, b.const(-1))]
     return [b.Slice(items, [0], [-1]), b.Gather(items, np.int64(-1))]
 
 
 @flex("TensorListLength")
 def length(b: Context, items: Value) -> Value:
-    return b.Squeeze(_length(b, items))
+    return b.SequenceLength(items) if is_sequence(items) else b.size(items, 0)
 
 
 @flex("TensorListElementShape")
@@ -128,11 +159,16 @@ def _resized(b: Context, items: Value, count: Value) -> Value:
     return b.Pad(items, b.vector(0, missing), axes=np.array([0], np.int64))
 
 
-@flex("TensorListConcatV2")
-def concatenate(b: Context, items: Value, element_shape: Value, lengths: Value) -> list[Value]:
-    declared = b.array(element_shape)
-    if b.dims(items)[1:2] in ([], [None]) and (declared is None or np.ravel(declared)[0] < 0):
-        raise b.unsupported("of items that may differ in length")
+@flex("TensorListSplit")
+def split(b: Context, tensor: Value, _element_shape: Value, lengths: Value) -> Value:
+    sequences.family_of(b, b.output).item = dims(tensor)
+    return b.SplitToSequence(tensor, lengths)
+
+
+@flex("TensorListConcat", "TensorListConcatV2")
+def concatenate(b: Context, items: Value, *_: Value) -> list[Value]:
+    if is_sequence(items):
+        return list(sequences.joined(b, items))
     count, rows = _length(b, items), b.sizes(items, 1, 2)
     joined = b.Reshape(items, b.vector(b.Mul(count, rows), b.Shape(items, start=2)), allowzero=1)
     return [joined, b.Expand(rows, count)]

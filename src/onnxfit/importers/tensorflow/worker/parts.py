@@ -7,8 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .freeze import origin
-from .programs import Program, Tensors
+from .loading.programs import Program, Tensors
 from .scopes import (
     Node,
     Scope,
@@ -18,12 +17,13 @@ from .scopes import (
     needed_functions,
     node_name,
     operands,
+    origin,
 )
 
 # Operators that take a scalar as readily as any other shape.
 _BROADCASTING = frozenset(
     "Add AddV2 Sub Mul Div RealDiv Pow Maximum Minimum SquaredDifference Greater GreaterEqual"  # noqa: SIM905
-    " Less LessEqual Equal NotEqual Identity Cast Switch".split()
+    " Less LessEqual Equal NotEqual Cast If StatelessIf LogicalAnd LogicalOr LogicalNot".split()
 )
 
 
@@ -86,17 +86,28 @@ class Part:
         return graph
 
 
-def assume_scalars(scope: Scope) -> list[str]:
-    """Make each input of unknown rank a scalar if it can be one, and return the others."""
-    readers, unknown = scope.readers(), []
-    for tensor in scope.inputs:
-        if scope.shape(tensor).rank is not None:
-            continue
-        if all(node.op in _BROADCASTING for node in readers.get(tensor, [])):
-            scope.producer(tensor).attr["shape"].shape.CopyFrom(tf.TensorShape([]).as_proto())
+def assume_shapes(scope: Scope) -> None:
+    """Give each input of unknown rank the shape that its readers imply, if they do."""
+    readers = scope.readers()
+    for tensor in (each for each in scope.inputs if scope.shape(each).rank is None):
+        users = readers.get(tensor, [])
+        if targets := _reshaped_to(scope, tensor, readers):
+            shape = [None if size < 0 else size for size in targets]
+        elif all(node.op in _BROADCASTING for node in users):
+            shape = []
         else:
-            unknown.append(tensor)
-    return unknown
+            continue
+        scope.producer(tensor).attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
+
+
+def _reshaped_to(scope: Scope, tensor: str, readers: Mapping[str, list[Node]]) -> list[int]:
+    """Return the constant shape that a tensor is given before anything else reads it."""
+    while len(users := readers.get(tensor, [])) == 1 and users[0].op == "Cast":
+        tensor = f"{users[0].name}:0"
+    if not users or any(node.op != "Reshape" or node.input[0] != tensor for node in users):
+        return []
+    target = scope.producer(users[0].input[1])
+    return list(tf.make_ndarray(target.attr["value"].tensor).flat) if target.op == "Const" else []
 
 
 def dropout_settings(scope: Scope) -> dict[str, float]:

@@ -15,7 +15,18 @@ Library = Mapping[str, Any]
 """``FunctionDef`` messages by name."""
 
 LOOPS = ("While", "StatelessWhile")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
+TABLES = ("HashTableV2", "HashTable", "MutableHashTableV2", "AnonymousHashTable")
+ALIASES = (
+    *("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "ReadVariableOp"),
+    *("CheckNumerics", "CheckNumericsV2", "GuaranteeConst", "DeepCopy", "Print"),
+)
 SHAPES = "_output_shapes"
+
+
+class Unconvertible(Exception):
+    """The model is sound, but has no equal in ONNX."""
 
 
 def definition(op: str) -> Any:
@@ -86,7 +97,7 @@ def make_constant(name: str, array: Any) -> Node:
     return node
 
 
-def _copy(original: Node) -> Node:
+def copy_node(original: Node) -> Node:
     """Copy a node with the attributes that saving left out, and without hints for a device."""
     node = tf.compat.v1.NodeDef(op=original.op, name=original.name, input=original.input)
     for key, value in original.attr.items():
@@ -107,11 +118,13 @@ class Scope:
     outputs: list[str]
     """Tensors, then ``^node`` for each node that has to run although nothing reads it."""
     bodies: dict[str, list[Scope]] = field(default_factory=dict)
-    """Once frozen, the functions of each loop and branch, in the order of ``called``."""
+    """Once unfolded, the functions of each loop and branch, in the order of ``called``."""
+    stands_for: dict[str, str] = field(default_factory=dict)
+    """For the result of a node that replaced others, the source's tensor with the same values."""
 
     @classmethod
     def from_graph(cls, nodes: Iterable[Node], inputs: list[str], outputs: list[str]) -> Scope:
-        copies = {node.name: _copy(node) for node in nodes}
+        copies = {node.name: copy_node(node) for node in nodes}
         for node in copies.values():
             node.input[:] = [canonical(reference) for reference in node.input]
         return cls(copies, inputs, outputs)
@@ -119,7 +132,7 @@ class Scope:
     @classmethod
     def from_function(cls, function: Any, library: Library) -> Scope:
         signature = function.signature
-        nodes = {node.name: _copy(node) for node in function.node_def}
+        nodes = {node.name: copy_node(node) for node in function.node_def}
         renamed = {
             f"{name}:{result}": f"{name}:{index}"
             for name, node in nodes.items()
@@ -134,42 +147,6 @@ class Scope:
         outputs = [renamed[function.ret[formal.name]] for formal in signature.output_arg]
         outputs += [f"^{name}" for name in sorted(function.control_ret.values())]
         return cls(nodes, [f"{formal.name}:0" for formal in signature.input_arg], outputs)
-
-    def to_graph(self, version: int) -> Any:
-        graph = tf.compat.v1.GraphDef()
-        graph.versions.producer = version
-        self._write_bodies(graph.library)
-        graph.node.extend(self.nodes.values())
-        return graph
-
-    def _write_bodies(self, library: Any) -> None:
-        for name, bodies in self.bodies.items():
-            for function, body in zip(called(self.nodes[name]), bodies, strict=False):
-                function.name = body._write_function(library)
-
-    def _write_function(self, library: Any) -> str:
-        self._write_bodies(library)
-        function = library.function.add()
-        function.signature.name = f"body_{len(library.function)}"
-
-        def spell(reference: str) -> str:
-            name = node_name(reference)
-            if reference.startswith("^"):
-                return reference
-            if reference in self.inputs:
-                return name
-            return f"{name}:{results(self.nodes[name], {})[output_index(reference)][0]}"
-
-        for tensor in self.inputs:
-            function.signature.input_arg.add(name=spell(tensor), type=self.dtype(tensor))
-        for index, tensor in enumerate(self.outputs):
-            function.signature.output_arg.add(name=f"result_{index}", type=self.dtype(tensor))
-            function.ret[f"result_{index}"] = spell(tensor)
-        for node in self.nodes.values():
-            if f"{node.name}:0" not in self.inputs:
-                function.node_def.append(node)
-                function.node_def[-1].input[:] = map(spell, node.input)
-        return str(function.signature.name)
 
     def producer(self, tensor: str) -> Node:
         return self.nodes[node_name(tensor)]
@@ -191,10 +168,9 @@ class Scope:
         return tf.TensorShape(saved[index] if index < len(saved) else None)
 
     def fresh(self, hint: str) -> str:
-        name, count = hint, 0
+        name, count = hint, len(self.nodes)
         while name in self.nodes:
-            count += 1
-            name = f"{hint}_{count}"
+            name, count = f"{hint}_{count}", count + 1
         return name
 
     def put(self, node: Node) -> str:
@@ -232,6 +208,16 @@ class Scope:
             for body in bodies:
                 yield from body.nested()
         yield self
+
+
+def origin(scope: Scope, tensor: str, through: tuple[str, ...] = ALIASES) -> str:
+    """Follow a tensor back through the nodes that only pass it on."""
+    for _ in scope.nodes:
+        node = scope.producer(tensor)
+        if node.op not in through:
+            return tensor
+        tensor = node.input[output_index(tensor) if node.op in ("IdentityN", *LOOPS) else 0]
+    raise ValueError("the graph has a cycle")
 
 
 def needed(nodes: Mapping[str, Node], roots: Iterable[str], fed: Container[str] = ()) -> list[Node]:

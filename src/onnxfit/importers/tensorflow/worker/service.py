@@ -1,34 +1,40 @@
-"""The calls that the parent makes, in order: ``load``, ``select``, ``convert``, then ``run``."""
+"""The parent's calls, in order: ``load``, ``select``, ``export``, then ``run`` or ``trace``."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from . import keras_files, programs
-from .converter import to_flatbuffer
-from .freeze import Freezer, Unconvertible
-from .parts import Part, assume_scalars, dropout_settings
-from .programs import Program, Tensors
-from .reference import Reference
+from .control_flow import unfold
+from .dilations import restore_dilations
+from .export import Exporter
+from .freeze import freeze, tidy
+from .loading import keras_files, programs
+from .loading.programs import Program, Tensors
+from .loading.tracing import trace
+from .parts import Part, assume_shapes, dropout_settings
+from .reference import Feeds, Reference
 from .safety import is_unsafe, may_be_unsafe
-from .scopes import definition
-from .tracing import trace
+from .scopes import Unconvertible, definition
 from .widen import widen
 
-# These keep their contents outside the graph, where the converter would lose them.
-_FOREIGN = re.compile(r".*HashTable.*|LookupTable.*|.*Queue.*|Iterator.*")
+_READERS = {
+    "saved": programs.from_saved_model,
+    "frozen": programs.from_frozen_graph,
+    "checkpoint": programs.from_checkpoint,
+}
 
 
 class Service:
     _program: Program
     _part: Part
     _reference: Reference | None
+    _stands_for: Mapping[str, str]
+    _trace: list[dict[str, Any]]
 
     def __init__(self) -> None:
         self._versions = {"tensorflow": tf.__version__}
@@ -45,8 +51,7 @@ class Service:
         elif kind == "trace":
             self._program = programs.from_trace(**source)
         else:
-            read = programs.from_saved_model if kind == "saved" else programs.from_frozen_graph
-            self._program = read(Path(source["path"]), source["text"])
+            self._program = _READERS[kind](Path(source["path"]), source["text"])
         program = self._program
         return {
             "signatures": program.signatures,
@@ -65,42 +70,62 @@ class Service:
             "unfed": [node.name for node in part.nodes if node.op == "Placeholder"],
             "unsafe": sorted({node.op for node in nodes if is_unsafe(node)}),
             "unknown": [op for op in operators if definition(op) is None],
-            "foreign": [op for op in operators if _FOREIGN.fullmatch(op)],
         }
 
-    def convert(self, path: str, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
-        """Write the part as TFLite, with its state after its own inputs and outputs."""
+    def export(self, **arguments: Any) -> dict[str, Any]:
+        """Return the part as records, with its state after its own inputs and outputs."""
         try:
-            return self._convert(Path(path), shapes)
+            return self._export(**arguments)
         except Unconvertible as error:
             return {"refusal": str(error)}
         except programs.DamagedWeights as error:
             return {"damage": str(error)}
 
-    def _convert(self, path: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
-        scope = self._part.scope(shapes)
+    def _export(
+        self, weights: str, shapes: Mapping[str, Sequence[int]], supported: Collection[str]
+    ) -> dict[str, Any]:
+        scope, read = self._part.scope(shapes), self._program.read
         names = dict(zip(scope.inputs, self._part.inputs, strict=False))
         unranked = [tensor for tensor in names if scope.shape(tensor).rank is None]
-        freezer = Freezer(self._program.library, self._program.read)
-        freezer.freeze(scope)
-        if unknown := assume_scalars(scope):
-            return {"unranked": [names[tensor] for tensor in unknown]}
+        unfold(scope, self._program.library)
+        state = freeze(scope, read)
+        assume_shapes(scope)
+        if unknown := [names[tensor] for tensor in unranked if scope.shape(tensor).rank is None]:
+            return {"unranked": unknown}
+        assumed = {names[tensor]: scope.shape(tensor).as_list() for tensor in unranked}
         defaults = {
             names[tensor]: np.array(value, tf.as_dtype(scope.dtype(tensor)).as_numpy_dtype)
             for tensor, value in dropout_settings(scope).items()
-            if scope.shape(tensor).rank == 0
+            if tensor in names and scope.shape(tensor).rank == 0
         }
-        narrow = widen(scope)
-        path.write_bytes(to_flatbuffer(scope, self._program.graph.versions.producer))
-        return {
-            "state": list(freezer.state),
-            "scalars": [names[tensor] for tensor in unranked],
-            "defaults": defaults,
-            "narrow": narrow,
-        }
+        for inner in scope.nested():
+            restore_dilations(inner)
+            tidy(inner)
+        narrow, self._stands_for = widen(scope), scope.stands_for
+        with Path(weights).open("wb") as file:
+            graph = Exporter(read, supported, file).graph(scope)
+        facts = {"state": list(state), "assumed": assumed, "defaults": defaults, "narrow": narrow}
+        return {"graph": graph, "facts": facts}
 
-    def run(self, steps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def run(self, steps: Feeds) -> list[dict[str, Any]]:
+        self._reference = self._reference or Reference(self._living_part())
+        return self._reference.run(steps)
+
+    def trace(
+        self, steps: Feeds, tensors: Sequence[str], free: Sequence[str], pin: float
+    ) -> dict[str, int]:
+        """Keep those of the exported tensors that the source has, and return their bytes."""
+        reference = Reference(self._living_part(), free, pin)
+        own = {tensor: self._stands_for.get(tensor, tensor) for tensor in tensors}
+        self._trace = reference.run(steps, {k: v for k, v in own.items() if reference.has(v)})
+        return {name: sum(step[name].nbytes for step in self._trace) for name in self._trace[0]}
+
+    def traced(self, tensors: Sequence[str], is_last: bool) -> list[dict[str, Any]]:
+        found = [{name: step[name] for name in tensors} for step in self._trace]
+        self._trace = [] if is_last else self._trace
+        return found
+
+    def _living_part(self) -> Part:
         if not hasattr(self, "_part"):  # This process has taken the place of one that died.
             raise RuntimeError("it crashed on an earlier sample")
-        self._reference = self._reference or Reference(self._part)
-        return self._reference.run(steps)
+        return self._part

@@ -6,16 +6,20 @@ travels along the same edges as that flow.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
-from .scopes import Scope, make_node, node_name, operands
+from .scopes import Node, Scope, make_node, operands
 
 _LIST_OPERATORS = {
     "TensorArrayWriteV3": "TensorListSetItem",
     "TensorArrayScatterV3": "TensorListScatterIntoExistingList",
     "TensorArrayReadV3": "TensorListGetItem",
     "TensorArrayGatherV3": "TensorListGather",
+    "TensorArrayConcatV3": "TensorListConcat",
+    "TensorArraySplitV3": "TensorListSplit",
     "TensorArraySizeV3": "TensorListLength",
 }
 _CARRIERS = ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")
@@ -27,11 +31,10 @@ def arrays_to_lists(scope: Scope) -> None:
         return
     moved = {}
     for array in arrays:
-        name, shape = array.name, tf.TensorShape(array.attr["element_shape"].shape)
-        sizes = -1 if shape.rank is None else [-1 if size is None else size for size in shape]
-        given = [_constant_beside(scope, array.input[0], sizes), array.input[0]]
+        name, sizes = array.name, _declared_sizes(array)
+        given = [scope.add_constant(f"{name}/sizes", sizes), array.input[0]]
         types = {"element_dtype": array.attr["dtype"], "shape_type": tf.int32}
-        moved[f"{name}:0"] = _constant_beside(scope, array.input[0], 0)
+        moved[f"{name}:0"] = scope.add_constant(f"{name}/handle", np.int32(0))
         moved[f"{name}:1"] = scope.put(make_node("TensorListReserve", name, given, **types))
     scope.rewire(lambda tensor: moved.get(tensor, tensor))
     grows = any(array.attr["dynamic_size"].b for array in arrays)
@@ -46,19 +49,24 @@ def arrays_to_lists(scope: Scope) -> None:
             given.reverse()
         elif op == "TensorListSetItem":
             settings["resize_if_index_out_of_bounds"] = grows
-        elif op != "TensorListLength":
-            given.append(_constant_beside(scope, given[0], -1))
-        result = scope.put(make_node(op, node.name, [flow, *given], **settings))
+        elif op in ("TensorListGetItem", "TensorListGather"):
+            given.append(scope.add_constant(f"{node.name}/sizes", _declared_sizes(node)))
+        if op == "TensorListSplit":  # It makes a new list, and takes a shape second.
+            given.insert(1, scope.add_constant(f"{node.name}/sizes", np.int32(-1)))
+        else:
+            given.insert(0, flow)
+        result = scope.put(make_node(op, node.name, given, **settings))
         if "T" in node.attr:
             lists.append(result)
     _retype_carriers(scope, lists)
 
 
-def _constant_beside(scope: Scope, tensor: str, value: object) -> str:
-    """Add a constant in the same loop or branch as a tensor."""
-    constant = scope.add_constant(f"{node_name(tensor)}/list", np.array(value, np.int32))
-    scope.producer(constant).input.append(f"^{node_name(tensor)}")
-    return constant
+def _declared_sizes(node: Node) -> Any:
+    shape = tf.TensorShape(
+        node.attr["element_shape"].shape if "element_shape" in node.attr else None
+    )
+    sizes = -1 if shape.rank is None else [-1 if size is None else size for size in shape]
+    return np.array(sizes, np.int32)
 
 
 def _retype_carriers(scope: Scope, lists: list[str]) -> None:

@@ -1,12 +1,11 @@
-"""Taking a model that computes in 16 bits to float32, the only float type that TFLite converts."""
+"""Taking a model that computes in 16 bits to float32, as every other source is imported."""
 
 from __future__ import annotations
 
-import numpy as np
 import tensorflow as tf
 
 from .freeze import tidy
-from .scopes import Node, Scope, make_constant, make_node, node_name
+from .scopes import Node, Scope, make_node, node_name
 
 _NARROW = {dtype.as_datatype_enum: dtype for dtype in (tf.float16, tf.bfloat16)}
 _FLOAT = tf.float32.as_datatype_enum
@@ -24,9 +23,6 @@ def widen(graph: Scope) -> list[str]:
         for ports in (graph.inputs, graph.outputs)
     )
     for node in nodes:
-        if node.op == "Const" and _narrow_types(node):
-            values = tf.make_ndarray(node.attr["value"].tensor).astype(np.float32)
-            node.attr["value"].CopyFrom(make_constant(node.name, values).attr["value"])
         for attribute in node.attr.values():
             if attribute.type in _NARROW:
                 attribute.type = _FLOAT

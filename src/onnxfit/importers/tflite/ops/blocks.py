@@ -36,28 +36,28 @@ def space_to_depth(b: Context, x: Value, *, block_size: int) -> Value:
 
 @builtin("SPACE_TO_BATCH_ND", stored=True)
 def space_to_batch(b: Context, x: Value, block_shape: Value, paddings: Value) -> Value:
-    """The input is [batch, spatial axes..., channels]."""
+    """The input is [batch, the block's axes..., other axes...]."""
     block = b.static(block_shape, "a block shape")
-    x = pad(b, x, _with_unpadded_ends(b, paddings))
-    _, *spatial, channels = _sizes(b, x)
-    counts = [_over(b, size, step) for size, step in zip(spatial, block, strict=True)]
+    x = pad(b, x, _with_unpadded_ends(b, paddings, b.rank(x) - len(block) - 1))
+    _, *spatial = _sizes(b, x)
+    counts = [_over(b, size, step) for size, step in zip(spatial, block, strict=False)]
     pairs = [size for pair in zip(counts, block, strict=True) for size in pair]
-    last = len(pairs) + 1
-    blocks = b.Reshape(x, b.vector(-1, *pairs, channels))
-    moved = b.transpose(blocks, [*range(2, last, 2), 0, *range(1, last, 2), last])
-    return b.Reshape(moved, b.vector(-1, *counts, channels))
+    last, others = len(pairs) + 1, spatial[len(block) :]
+    blocks = b.Reshape(x, b.vector(-1, *pairs, *others))
+    perm = [*range(2, last, 2), 0, *range(1, last, 2), *range(last, last + len(others))]
+    return b.Reshape(b.transpose(blocks, perm), b.vector(-1, *counts, *others))
 
 
 @builtin("BATCH_TO_SPACE_ND", stored=True)
 def batch_to_space(b: Context, x: Value, block_shape: Value, crops: Value) -> Value:
     block = b.static(block_shape, "a block shape")
-    batch, *spatial, channels = _sizes(b, x)
+    batch, *spatial = _sizes(b, x)
     batch, count = _over(b, batch, math.prod(block)), len(block)
-    blocks = b.Reshape(x, b.vector(block, batch, *spatial, channels))
+    blocks = b.Reshape(x, b.vector(block, batch, *spatial))
     pairs = [axis for index in range(count) for axis in (count + 1 + index, index)]
-    larger = [_times(b, size, step) for size, step in zip(spatial, block, strict=True)]
-    moved = b.transpose(blocks, [count, *pairs, 2 * count + 1])
-    y = b.Reshape(moved, b.vector(batch, *larger, channels))
+    larger = [_times(b, size, step) for size, step in zip(spatial, block, strict=False)]
+    moved = b.transpose(blocks, [count, *pairs, *range(2 * count + 1, count + b.rank(x))])
+    y = b.Reshape(moved, b.vector(batch, *larger, *spatial[count:]))
     axes = list(range(1, count + 1))
     if (amounts := b.array(crops)) is None:
         starts, cut = (b.int64(b.Gather(crops, side, axis=1)) for side in (0, 1))
@@ -66,10 +66,10 @@ def batch_to_space(b: Context, x: Value, block_shape: Value, crops: Value) -> Va
     return b.Slice(y, amounts[:, 0].tolist(), ends, axes) if amounts.any() else y
 
 
-def _with_unpadded_ends(b: Context, paddings: Value) -> Value:
+def _with_unpadded_ends(b: Context, paddings: Value, trailing: int) -> Value:
     if (amounts := b.array(paddings)) is None:
-        return b.Pad(paddings, [1, 0, 1, 0])
-    return b.const([[0, 0], *amounts.tolist(), [0, 0]])
+        return b.Pad(paddings, [1, 0, trailing, 0])
+    return b.const([[0, 0], *amounts.tolist(), *[[0, 0]] * trailing])
 
 
 def _sizes(b: Context, x: Value) -> list[int | Value]:

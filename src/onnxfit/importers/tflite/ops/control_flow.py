@@ -10,9 +10,13 @@ import onnx_ir as ir
 from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.edit import remove_node
 from onnxfit.graph.names import name_of
-from onnxfit.graph.shapes import dims
+from onnxfit.graph.shapes import dims, rank
 from onnxfit.importers.tflite.context import BOOL, FLOAT, INT64, Context, Value
-from onnxfit.importers.tflite.recurrent.counted_loop import CountedLoop, with_unset_items
+from onnxfit.importers.tflite.recurrent.counted_loop import (
+    CountedLoop,
+    with_item_axes,
+    with_unset_items,
+)
 from onnxfit.importers.tflite.registry import builtin, complex_builtin
 from onnxfit.importers.tflite.schema.model import Tensor
 from onnxfit.importers.tflite.variables import Variables
@@ -40,6 +44,8 @@ def branch(
     b: Context, condition: Value, *inputs: Any, then_subgraph_index: int, else_subgraph_index: int
 ) -> list[Any]:
     _reset_variable_tensors(b)
+    if (known := scalar(condition)) is not None:
+        return b.call(then_subgraph_index if known else else_subgraph_index, inputs)
     slots, before = _changed_slots(b, inputs), dict(b.state.current)
     bodies, endings = [b.nested("then"), b.nested("else")], []
     for body, index in zip(bodies, (then_subgraph_index, else_subgraph_index), strict=True):
@@ -48,8 +54,13 @@ def branch(
     results = endings[0]
     differing = [i for i, (one, two) in enumerate(zip(*endings, strict=True)) if one != two]
     if differing:
+        for i in (i for i in differing if _is_list(b.operator.outputs, i)):
+            for body, ending, other in zip(bodies, endings, endings[::-1], strict=True):
+                ending[i] = with_item_axes(body, ending[i], rank(other[i]))
         outputs = [[_carriable(b, ending[i]) for i in differing] for ending in endings]
-        for position, value in zip(differing, _if(b, condition, bodies, outputs), strict=True):
+        for position, value in zip(
+            differing, _if(b, b.cast(condition, BOOL), bodies, outputs), strict=True
+        ):
             results[position] = value
     else:
         for body in bodies:
@@ -102,6 +113,13 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
         for position, value in enumerate(values)
         if isinstance(value, Value) and position not in fixed and position not in lists
     }
+    if unshaped := [
+        at for at in starts if _is_list(counted.body.inputs, at) and rank(starts[at]) == 1
+    ]:
+        trial = translate_body({at: dims(value) for at, value in starts.items()})
+        for at in unshaped:
+            starts[at] = values[at] = with_item_axes(b, starts[at], rank(trial.carried[at]))
+        _discard(trial.body)
     carried, (body, again, results, items) = _settle_sizes(translate_body, starts)
     graph, most = _close(body, [again, *results.values(), *items]), rounds and b.reshape(rounds, [])
     node = b.node(
@@ -111,7 +129,10 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
         values[position] = _described(value, values[position].type, sizes)
     count = scalar(rounds)
     for position, item, value in zip(lists, items, node.outputs[len(carried) :], strict=True):
-        _described(value, item.type, [None if count is None else int(count), *b.dims(item)])
+        sizes = (
+            None if item.shape is None else [None if count is None else int(count), *b.dims(item)]
+        )
+        _described(value, item.type, sizes)
         values[position] = with_unset_items(b, value, values[position], rounds)
     return _keep_state(b, slots, values)
 
@@ -193,6 +214,10 @@ def _keep_state(b: Context, slots: Sequence[Hashable], values: list[Any]) -> lis
     count = len(values) - len(slots)
     b.state.current.update(zip(slots, values[count:], strict=True))
     return values[:count]
+
+
+def _is_list(tensors: Sequence[Tensor], position: int) -> bool:
+    return position < len(tensors) and tensors[position].type == "VARIANT"
 
 
 def _carriable(b: Context, result: Any) -> Value:

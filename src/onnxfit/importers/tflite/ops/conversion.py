@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from typing import Any
 
 import numpy as np
 
@@ -23,10 +23,14 @@ def same_stored_values(b: Context, x: Value) -> Value:
 
 @builtin("FAKE_QUANT")
 def fake_quant(b: Context, x: Value, *, min: float, max: float, num_bits: int) -> Value:
-    """Round to a grid, which is moved so that zero lies on it."""
-    last = 2**num_bits - 1
-    step = (np.float32(max) - np.float32(min)) / np.float32(last)
-    zero = math.floor(np.clip(-np.float32(min) / step, 0, last) + 0.5)
-    low, high = np.float32(-zero) * step, np.float32(last - zero) * step
-    steps = b.Floor(b.Add(b.Mul(b.Sub(b.Clip(x, low, high), low), 1 / step), 0.5))
+    return rounded_to_grid(b, x, np.float32(min), np.float32(max), 0, 2**num_bits - 1)
+
+
+def rounded_to_grid(b: Context, x: Value, least: Any, most: Any, first: int, last: int) -> Value:
+    """Round to the steps ``first`` to ``last`` of a range, which is moved so that 0 is a step."""
+    step = (most - least) / np.float32(last - first)
+    zero = np.floor(np.clip(np.float32(first) - least / step, first, last) + np.float32(0.5))
+    low, high = (np.float32(first) - zero) * step, (np.float32(last) - zero) * step
+    inside = b.Max(b.Min(x, high), low) if np.ndim(step) else b.Clip(x, low, high)
+    steps = b.Floor(b.Add(b.Mul(b.Sub(inside, low), 1 / step), 0.5))
     return b.Add(b.Mul(steps, step), low)

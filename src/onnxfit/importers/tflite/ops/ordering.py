@@ -19,7 +19,7 @@ def top_k(b: Context, x: Value, k: Value) -> list[Value]:
 
 @builtin("UNIQUE", stored=True)
 def unique(b: Context, x: Value) -> list[Value]:
-    x = x if x.dtype == FLOAT else b.int64(x)
+    x = x if x.dtype in (FLOAT, ir.DataType.DOUBLE, ir.DataType.STRING) else b.int64(x)
     values, _, inverse = b.node("Unique", x, sorted=0, outputs=3).outputs
     return [values, inverse]
 

@@ -6,7 +6,7 @@ import math
 
 from onnxfit.importers.tflite.context import Context, Value
 from onnxfit.importers.tflite.registry import builtin
-from onnxfit.importers.tflite.windows import padded
+from onnxfit.importers.tflite.windows import Padding, padded
 
 
 @builtin("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")
@@ -28,12 +28,12 @@ def pool_2d(
     )
 
 
-def largest(b: Context, x: Value, padding: str, kernel: list[int], strides: list[int]) -> Value:
+def largest(b: Context, x: Value, padding: Padding, kernel: list[int], strides: list[int]) -> Value:
     x, attributes = padded(b, x, padding, kernel, strides, fill=-math.inf)
     return b.MaxPool(x, **attributes)
 
 
-def average(b: Context, x: Value, padding: str, kernel: list[int], strides: list[int]) -> Value:
+def average(b: Context, x: Value, padding: Padding, kernel: list[int], strides: list[int]) -> Value:
     if padding == "VALID" and b.dims(x)[2:] == kernel:
         return b.GlobalAveragePool(x)
     wider, attributes = padded(b, x, padding, kernel, strides)

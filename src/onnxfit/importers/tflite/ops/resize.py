@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxfit.graph.constants import constant
 from onnxfit.graph.tensors import Array
-from onnxfit.importers.tflite.context import Context, Value
+from onnxfit.importers.tflite.context import FLOAT, Context, Value
 from onnxfit.importers.tflite.registry import builtin
 
 MOST_PIXELS_A_SIDE = 1 << 24  # Past this, float32 cannot count them.
@@ -37,6 +37,7 @@ def resize_bilinear(
     align_corners: bool = False,
     half_pixel_centers: bool = False,
 ) -> Value:
+    x = b.cast(x, FLOAT)
     return _resize(b, x, size, "linear", _mode(align_corners, half_pixel_centers), None)
 
 
@@ -48,7 +49,9 @@ def resize_nearest_neighbor(
     *,
     align_corners: bool = False,
     half_pixel_centers: bool = False,
+    fixed_point: bool = True,
 ) -> Value:
+    """No file sets ``fixed_point``: LiteRT has such a kernel, and TensorFlow has none."""
     mode = _mode(align_corners, half_pixel_centers)
     natural = mode, "floor" if mode == "asymmetric" else "round_prefer_ceil"
     old = [length for length in b.dims(x)[1:3] if length is not None]
@@ -60,7 +63,7 @@ def resize_nearest_neighbor(
     pairs = list(zip(old, new.ravel().tolist(), strict=True))
     if not all(0 < length <= MOST_PIXELS_A_SIDE for pair in pairs for length in pair):
         raise ValueError(f"each side has to be from 1 to {MOST_PIXELS_A_SIDE:,} pixels")
-    is_fixed_point = b.output.dtype.bitwidth == 8 and mode == "asymmetric"
+    is_fixed_point = fixed_point and b.output.dtype.bitwidth == 8 and mode == "asymmetric"
     maps = [_litert_map(*pair, align_corners, half_pixel_centers, is_fixed_point) for pair in pairs]
     if found := _matching_attributes(pairs, maps, natural):
         return _resize(b, b.widened(x), size, "nearest", *found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -100,18 +101,26 @@ def hashtable_size(b: Context, table: dict[Any, Any]) -> Value:
 def hashtable_find(b: Context, table: dict[Any, Any], keys: Value, default: Value) -> Value:
     if not table:
         raise b.unsupported("in a table that is filled by another signature, or never")
+    return look_up(b, table, keys, default)
+
+
+def look_up(b: Context, table: Mapping[Any, Any], keys: Value, default: Value) -> Value:
+    """The LabelEncoder that runtimes have knows text, int64 and float32."""
     b.model.opset_imports.setdefault(_ML_DOMAIN, _ML_OPSET)
-    entries = {
-        **_labels("keys", list(table)),
-        **_labels("values", list(table.values())),
-    }
     fallback = np.ravel(np.array(b.static(default, "a default"), object))[0]
-    kind = "string" if isinstance(fallback, bytes) else "int64"
-    entries[f"default_{kind}"] = fallback.decode() if kind == "string" else fallback
+    entries: dict[str, Any] = {}
+    for side, labels in (
+        ("keys", [*table]),
+        ("values", [*table.values()]),
+        ("default", [fallback]),
+    ):
+        kind = {bytes: "string", float: "float"}.get(type(labels[0]), "int64")
+        try:
+            labels = [label.decode() for label in labels] if kind == "string" else labels
+        except UnicodeDecodeError:
+            raise b.unsupported("in a table of bytes that are not UTF-8") from None
+        entries |= (
+            {f"default_{kind}": labels[0]} if side == "default" else {f"{side}_{kind}s": labels}
+        )
+    keys = b.int64(keys) if keys.dtype == INT32 else keys
     return b.op("LabelEncoder", keys, domain=_ML_DOMAIN, **entries)
-
-
-def _labels(side: str, labels: list[Any]) -> dict[str, Any]:
-    if isinstance(labels[0], bytes):
-        return {f"{side}_strings": [label.decode() for label in labels]}
-    return {f"{side}_int64s": labels}

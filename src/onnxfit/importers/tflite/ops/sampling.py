@@ -11,10 +11,15 @@ _EXACT_IN_FLOAT32 = 2**24
 
 @builtin("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
 def random_numbers(b: Context, shape: Value, *, seed: int = 0, seed2: int = 0) -> Value:
-    op_type = "RandomUniform" if b.operator.name == "RANDOM_UNIFORM" else "RandomNormal"
+    return draw(
+        b, "Uniform" if b.operator.name == "RANDOM_UNIFORM" else "Normal", shape, seed, seed2
+    )
+
+
+def draw(b: Context, kind: str, shape: Value, seed: int, seed2: int) -> Value:
     if (sizes := constant(shape)) is not None and sizes.size:
-        return b.op(op_type, shape=sizes.tolist(), seed=_seed(seed, seed2))
-    return b.op(f"{op_type}Like", b.ConstantOfShape(b.int64(shape)), seed=_seed(seed, seed2))
+        return b.op(f"Random{kind}", shape=sizes.tolist(), seed=_seed(seed, seed2))
+    return b.op(f"Random{kind}Like", b.ConstantOfShape(b.int64(shape)), seed=_seed(seed, seed2))
 
 
 @builtin("MULTINOMIAL")

@@ -60,7 +60,7 @@ def dynamic_update_slice(b: Context, x: Value, update: Value, start: Value) -> V
         if not axes:
             return update
         axis, *rest = axes
-        places = b.Add(_positions(b, update, axis), b.Gather(start, np.int64(axis)))
+        places = b.Add(b.positions(update, axis), b.Gather(start, np.int64(axis)))
         band = written(b.Gather(target, places, axis=axis), rest) if rest else update
         return b.ScatterElements(target, repeated_like(b, places, band, axis), band, axis=axis)
 
@@ -69,7 +69,7 @@ def dynamic_update_slice(b: Context, x: Value, update: Value, start: Value) -> V
 
 @builtin("MATRIX_DIAG", stored=True)
 def matrix_diag(b: Context, diagonal: Value) -> Value:
-    positions = _positions(b, diagonal, b.rank(diagonal) - 1)
+    positions = b.positions(diagonal, b.rank(diagonal) - 1)
     is_diagonal = b.Equal(b.Unsqueeze(positions, [1]), positions)
     return b.Where(is_diagonal, b.Unsqueeze(b.widened(diagonal), [-1]), 0)
 
@@ -78,7 +78,7 @@ def matrix_diag(b: Context, diagonal: Value) -> Value:
 def matrix_set_diag(b: Context, x: Value, diagonal: Value) -> Value:
     """A tall matrix has rows past the diagonal's end, which read its last entry and ignore it."""
     last = b.rank(x) - 1
-    rows, columns = _positions(b, x, last - 1), _positions(b, x, last)
+    rows, columns = b.positions(x, last - 1), b.positions(x, last)
     rows = b.Unsqueeze(rows, [1])
     entries = b.Gather(diagonal, b.Min(rows, b.Sub(b.sizes(x, last), 1)), axis=-1)
     return b.Where(b.Equal(rows, columns), b.widened(entries), b.widened(x))
@@ -106,12 +106,6 @@ def reduce_rows(b: Context, x: Value, rows: Value, count: Value, reduction: str 
         rows = b.Reshape(rows, [-1])
     start = b.Expand(b.const(identity, x.dtype), b.vector(count, row_shape))
     return b.ScatterElements(start, repeated_like(b, rows, x, 0), x, reduction=reduction)
-
-
-def _positions(b: Context, x: Value, axis: int) -> Value:
-    if (size := b.dims(x)[axis]) is not None:
-        return b.const(np.arange(size, dtype=np.int64))
-    return b.Range(0, b.Squeeze(b.sizes(x, axis, axis + 1)), 1)
 
 
 def repeated_like(b: Context, places: Value, like: Value, axis: int) -> Value:

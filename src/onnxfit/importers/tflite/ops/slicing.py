@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfit.graph.constants import constant
+from onnxfit.graph.shapes import dims
+from onnxfit.graph.shapes.sizes import elements
 from onnxfit.importers.tflite.context import INT64, Context, Value
 from onnxfit.importers.tflite.registry import builtin
 
@@ -18,7 +21,13 @@ def slice_of(b: Context, x: Value, begin: Value, size: Value) -> Value:
     starts, sizes = constant(begin), constant(size)
     if starts is None or sizes is None:
         begin, size = b.int64(begin), b.int64(size)
-        return b.Slice(x, begin, b.Where(b.Less(size, 0), _LAST, b.Add(begin, size)))
+        y = b.Slice(x, begin, b.Where(b.Less(size, 0), _LAST, b.Add(begin, size)))
+        cuts = zip(elements(begin) or (), elements(size) or (), dims(x) or (), strict=False)
+        if known := [
+            n if type(n) is int and n >= 0 else w if (s, n) == (0, -1) else None for s, n, w in cuts
+        ]:
+            y.shape = ir.Shape(known)  # ONNX infers no size at all.
+        return y
     ends = np.where(sizes < 0, _LAST, starts.astype(np.int64) + sizes)
     axes = [
         axis

@@ -105,6 +105,7 @@ class CellReader:
             if is_random(node) or subgraphs(node) or not self.varying.isdisjoint(node.inputs):
                 self.varying.update(node.outputs)
         self.outside, self._matrix = cache(self._copied_out), cache(self._matrix_of)
+        self._cut = cache(lambda matrix, start, end: b.Slice(matrix, [start], [end], [1]))
 
     def cell(self, hidden: Value, updates: Mapping[Value, Value]) -> Cell:
         """Return the cell that renews a hidden state. ``updates`` has each state's new value."""
@@ -184,7 +185,7 @@ class CellReader:
 
     def _terms(self, total: Value) -> list[_Term]:
         """Explain a matrix as a sum. Slicing a product's columns is slicing its weights' rows."""
-        b, terms = self._b, []
+        b, terms = self._b, list[_Term]()
         pending = [(total, np.arange(_width(total), dtype=np.int64), 1.0)]
         for value, rows, factor in pending:
             require(len(pending) < _MOST_TERMS)
@@ -212,10 +213,20 @@ class CellReader:
                 part, number = require(next(scaled, None))
                 pending.append((part, rows, factor * number))
             if weights is not None:
-                terms.append(
-                    _Term(source, weights if factor == 1 else b.Mul(weights, factor), rows)
-                )
+                term = _Term(source, weights if factor == 1 else b.Mul(weights, factor), rows)
+                terms += self._parts(term)
         return terms
+
+    def _parts(self, term: _Term) -> Iterator[_Term]:
+        """TensorFlow 1's cells join the input and the state for one product."""
+        node, start = made_by(term.operand, "Concat"), 0
+        if node is None or attribute(node, "axis") not in (1, -1):
+            yield term
+            return
+        for part in map(require, node.inputs):
+            yield _Term(
+                part, self._cut(term.weights, start, start := start + _width(part)), term.rows
+            )
 
     def _matrix_of(self, value: Value, is_by_rows: bool) -> Value:
         """Runtimes fold a Cast and a Mul when they load, which they never do with quantisers."""

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfit.graph.constants import scalar
+from onnxfit.graph.shapes import rank
 from onnxfit.graph.shapes.sizes import elements, is_size, sizes
 from onnxfit.graph.tensors import Array
 from onnxfit.importers.tflite.context import Context, Value
@@ -131,6 +133,8 @@ class CountedLoop:
         """
         found = {}
         for position, old in enumerate(self.body.inputs):
+            if isinstance(getattr(self._arguments[position], "type", None), ir.SequenceType):
+                continue
             readers = [op for op in self.body.operators if old in op.inputs]
             new = self.body.outputs[position]
             if (cast := self.maker(new, "CAST")) and cast.inputs[0]:
@@ -159,7 +163,7 @@ class CountedLoop:
         for found in self.matches(
             new, ("FlexTensorListSetItem", "old", "at", "item"), {"old": old}
         ):
-            if found["at"] in self.counters and found["item"].dims is not None:
+            if found["at"] in self.counters:
                 return found["item"], [self._makers[new]]
         head, tail = ("SLICE", "old", "start", "before"), ("SLICE", "old", "after", "all")
         for found in self.matches(new, ("CONCATENATION", head, "item", tail), {"old": old}):
@@ -190,6 +194,13 @@ class CountedLoop:
         return inner if is_static and self.index(operator.inputs[1]) == wanted else None
 
 
+def with_item_axes(b: Context, items: Value, count: int | None) -> Value:
+    """Give a list in which nothing is set yet as many axes as one with items has."""
+    if rank(items) != 1 or not count or count == 1 or isinstance(items.type, ir.SequenceType):
+        return items
+    return b.Unsqueeze(items, list(range(1, count)))
+
+
 def with_unset_items(b: Context, items: Value, first: Value, rounds: Value | None) -> Value:
     """Complete the items that a loop set with the rest of the list that entered it."""
     if elements(rounds) == (sizes(first) or ())[:1]:
@@ -199,6 +210,5 @@ def with_unset_items(b: Context, items: Value, first: Value, rounds: Value | Non
     # A list of zeros may have been made for a batch of 1, whatever the batch is.
     if first.dtype and unset is not None and not unset.any():
         missing = b.Max(b.Sub(b.sizes(first, 0, 1), count), 0)  # A list may also grow.
-        others = [0] * (b.rank(items) - 1)
-        return b.cast(b.Pad(b.widened(items), b.vector(0, others, missing, others)), first.dtype)
+        return b.cast(b.Pad(b.widened(items), b.vector(0, missing), axes=b.vector(0)), first.dtype)
     return b.Concat(items, b.Slice(first, count, [np.iinfo(np.int64).max], [0]), axis=0)

@@ -144,7 +144,6 @@ class _Layer:
             and (other.mask and (_unreversed(self.b, other.mask, 0) or other.mask)) is self.mask
             and (other.mask is None or other.mask is not self.mask)
             and not (_reads(self.loop, other.loop) or _reads(other.loop, self.loop))
-            and not any(n.op_type == "DequantizeLinear" for n in attribute(self.loop, "body"))
         )
 
 
@@ -175,7 +174,7 @@ def _one_node(group: Sequence[_Layer]) -> list[tuple[Value, Value]]:
         cell.op_type,
         mask.pack(xs) if mask else xs,
         [each.cell.weights for each in group],
-        [b.pack(states) for states in starts],
+        [None if all(is_filled(s, 0) for s in states) else b.pack(states) for states in starts],
         names,
         sequence_lens=mask and b.cast(b.Reshape(mask.lengths, [-1]), INT32),
         direction="bidirectional" if len(group) == 2 else None,

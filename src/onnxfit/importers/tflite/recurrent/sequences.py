@@ -176,7 +176,7 @@ def recurrent_node(
     op_type: str,
     xs: Value,
     weights: Sequence[Sequence[Value]],
-    states: Sequence[Value],
+    states: Sequence[Value | None],
     activations: Sequence[str],
     outside: Context | None = None,
     **settings: Any,

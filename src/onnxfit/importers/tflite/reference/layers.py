@@ -7,7 +7,7 @@ right runtimes are as far apart as those of a wrong one. A single layer has no s
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -36,17 +36,15 @@ _FLOAT_STEP = 2.0**-23
 _GROUP_BYTES = 4 << 20
 
 
-def why_miscomputed(model: Model, operator: Operator) -> str | None:
-    """Say why LiteRT's results are no reference for an operator, if they are not."""
-    for inner in called_operators(model, [operator]):
-        scales = [t.quantization.scale for t in inner.inputs if t and t.quantization]
-        if inner.name == "BATCH_MATMUL" and len(scales) == 2 and scales[1].ndim:
-            return "LiteRT gives all zeros for a quantised BATCH_MATMUL with per-channel weights"
-    return None
-
-
 class LayerCheck:
-    def __init__(self, model: Model, part: Part, litert: LiteRt, runtime: OnnxRuntime) -> None:
+    def __init__(
+        self,
+        model: Model,
+        part: Part,
+        litert: LiteRt,
+        runtime: OnnxRuntime,
+        skipped: Container[Operator],
+    ) -> None:
         self._model, self._part, self._litert, self._runtime = model, part, litert, runtime
         tensors = model.subgraphs[part.subgraph].tensors
         self._index = {tensor: index for index, tensor in enumerate(tensors)}
@@ -55,9 +53,9 @@ class LayerCheck:
         self._layers: list[Operator] = []
         for operator in part.operators:
             draws = any(each.name in _RANDOM for each in called_operators(model, [operator]))
-            if draws or why_miscomputed(model, operator):
+            if draws or operator in skipped:
                 continue
-            if _shares_state(operator) or any(map(self._varies, filter(None, operator.inputs))):
+            if shares_state(operator) or any(map(self._varies, filter(None, operator.inputs))):
                 self._layers.append(operator)
             else:
                 self._makers.update(dict.fromkeys(operator.outputs, operator))
@@ -74,17 +72,17 @@ class LayerCheck:
                 for step in values:
                     clear_unwritten(group, self._index, step)
                 faults |= self._faults(group, values)
-                moved = moved or any(map(_is_varied, self._results(group, values[-1])))
+                moved = moved or any(map(is_varied, self._results(group, values[-1])))
             wrong = {layer: fault for layer, fault in (wrong or faults).items() if layer in faults}
             if not wrong:
                 return moved
             # State passes between operators, so those are only ever run together.
-            suspects = [op for op in self._layers if op in wrong or _shares_state(op)]
+            suspects = [op for op in self._layers if op in wrong or shares_state(op)]
         layer = next(layer for layer in self._layers if layer in wrong)
         raise VerificationError(
             f"the imported {layer.name} differs from LiteRT's on the same inputs: {wrong[layer]}."
-            f" {len(wrong)} of {len(self._layers)} operators differ. Generated inputs can overflow"
-            " LiteRT's integer kernels, so try --data; --no-verify converts the model unchecked"
+            f" {len(wrong)} of {len(self._layers)} operators differ. --no-verify converts the model"
+            " unchecked"
         )
 
     def _varies(self, tensor: Tensor) -> bool:
@@ -109,9 +107,9 @@ class LayerCheck:
         self, layers: Sequence[Operator], sizes: Mapping[int, int]
     ) -> Iterator[list[Operator]]:
         """Split layers so that few values are in memory at once."""
-        group, size = [layer for layer in layers if _shares_state(layer)], 0
+        group, size = [layer for layer in layers if shares_state(layer)], 0
         for layer in layers:
-            if not _shares_state(layer):
+            if not shares_state(layer):
                 if size > _GROUP_BYTES:
                     yield group
                     group, size = [], 0
@@ -171,30 +169,35 @@ class LayerCheck:
         return has_float_input or bool(layer.subgraphs) or any(t.is_variable for t in inputs)
 
 
-def _shares_state(operator: Operator) -> bool:
+def shares_state(operator: Operator) -> bool:
     tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor]
     is_hidden = any(t.is_variable or t.dtype is ir.DataType.UNDEFINED for t in tensors)
     return is_hidden or bool(operator.subgraphs)
 
 
-def _is_varied(array: Array) -> bool:
+def is_varied(array: Array) -> bool:
     return bool(array.size and (array != array.flat[0]).any())
 
 
-def _fault(got: Array, wanted: Array, tensor: Tensor, is_rough: bool) -> str | None:
-    """Describe how a layer's result is wrong, if it is."""
+def difference(got: Array, wanted: Array, tolerance: float, floor: float = 0.0) -> str | None:
+    """Describe how two results differ. Floats may by a tolerance, or each by ``floor``."""
     if got.shape != wanted.shape:
         return f"has the shape {list(got.shape)}, not {list(wanted.shape)}"
     if np.array_equal(got, wanted):
         return None
-    if is_float(wanted):
-        error = relative_error(got, wanted)
-        is_near = error <= (ROUGH_TOLERANCE if is_rough else FLOAT_TOLERANCE)
-        # Far out on a sigmoid's tail, kernels are only accurate in absolute terms.
-        is_near = is_near or np.allclose(got, wanted, rtol=0, atol=_FLOAT_STEP)
-        return None if is_near else f"is off by {error:.2%}"
-    if not tensor.is_quantized or tensor.quantization is None:
+    if not is_float(wanted):
         return f"differs in {np.count_nonzero(got != wanted)} of {got.size} values"
+    error = relative_error(got, wanted)
+    # Far out on a sigmoid's tail, kernels are only accurate in absolute terms.
+    is_near = error <= tolerance or np.allclose(got, wanted, rtol=0, atol=max(floor, _FLOAT_STEP))
+    return None if is_near else f"is off by {error:.2%}"
+
+
+def _fault(got: Array, wanted: Array, tensor: Tensor, is_rough: bool) -> str | None:
+    """Describe how a layer's result is wrong, if it is."""
+    fault = difference(got, wanted, ROUGH_TOLERANCE if is_rough else FLOAT_TOLERANCE)
+    if not (fault and tensor.is_quantized and tensor.quantization) or got.shape != wanted.shape:
+        return fault
     gaps = np.maximum(got, wanted) - np.minimum(got, wanted)
     gaps = gaps.view(f"u{gaps.itemsize}")  # The difference may have wrapped around.
     if tensor.type == "INT16":  # A result beyond the type can overflow LiteRT's 32-bit product.

@@ -104,6 +104,12 @@ class Operator:
         return any(tensor and tensor.is_complex for tensor in (*self.inputs, *self.outputs))
 
     @property
+    def title(self) -> str:
+        """How messages name it."""
+        is_variant = self.is_complex and not self.is_custom
+        return self.name.removeprefix("Flex") + " on complex numbers" * is_variant
+
+    @property
     def subgraphs(self) -> list[int]:
         """The indices of the subgraphs that it calls."""
         return [

@@ -11,7 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .scopes import make_constant, make_node, node_name
+from ..control_flow import unfold
+from ..scopes import Node, Scope, make_constant, make_node, node_name, operands, origin
 
 SIGNATURE = "serving_default"
 
@@ -96,6 +97,38 @@ def _names(structure: Any, offered: list[str], kind: str) -> list[str]:
     return [f"{kind}_{index}" for index in range(count)]
 
 
+def _read_tables(graph: Any, handles: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return each table's keys and values, and give its node their types.
+
+    Only a lookup says what those are, and TensorFlow aborts if it is asked for others.
+    """
+    roots = [f"^{node.name}" for node in graph.node]
+    scope, found = Scope.from_graph(graph.node, [], roots), {}
+    unfold(scope, {function.signature.name: function for function in graph.library.function})
+    for node in (node for node in graph.node if node.name in handles):
+        handle, lookup = handles[node.name], _lookup(scope, f"{node.name}:0")
+        if lookup is None:
+            keys = values = tf.range(tf.raw_ops.LookupTableSizeV2(table_handle=handle))
+        else:
+            types = {"Tkeys": lookup.attr["Tin"].type, "Tvalues": lookup.attr["Tout"].type}
+            keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, **types)
+        settings = {"key_dtype": keys.dtype, "value_dtype": values.dtype, "shared_name": node.name}
+        node.CopyFrom(make_node("HashTableV2", node.name, **settings))
+        found[node.name] = keys.numpy(), values.numpy()
+    return found
+
+
+def _lookup(scope: Scope, handle: str) -> Node | None:
+    for node in scope.nodes.values():
+        given = [origin(scope, tensor) for tensor in operands(node)]
+        if handle in given and node.op == "LookupTableFindV2":
+            return node
+        for body in scope.bodies.get(node.name, ()) if handle in given else ():
+            if found := _lookup(body, body.inputs[given.index(handle) - len(given)]):
+                return found
+    return None
+
+
 def _record(
     function: Any, input_names: list[str] | None = None, output_names: list[str] | None = None
 ) -> dict[str, Any]:
@@ -103,7 +136,7 @@ def _record(
     nodes = {node.name: node for node in graph.node}
     fed = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     variables = {id(variable.handle): variable for variable in function.variables}
-    values = {}
+    values, tables = {}, {}
     for outer, inner in zip(function.captured_inputs, function.inputs[len(fed) :], strict=False):
         name = node_name(inner.name)
         if outer.dtype != tf.resource:
@@ -113,7 +146,11 @@ def _record(
             nodes[name].CopyFrom(make_node("VarHandleOp", name, **settings))
             values[name] = variable.numpy()
         else:
-            raise ValueError("the model holds a lookup table, which ONNX has no equal of")
+            tables[name] = outer
+    try:
+        values.update(_read_tables(graph, tables) if tables else {})
+    except tf.errors.OpError:
+        raise ValueError("it holds a resource that is no variable and no lookup table") from None
     # The marker of what must run at the end, such as the writes of a stateful layer.
     effects = [operation.name for operation in function.graph.control_outputs]
     present = [each is not None for each in tf.nest.flatten(function.structured_outputs)]

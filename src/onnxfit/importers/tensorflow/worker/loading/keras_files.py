@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from ..safety import may_be_unsafe
 from .keras_config import foreign_code, inspect_as
-from .safety import may_be_unsafe
 
 
 class _StoredCode(BaseException):
