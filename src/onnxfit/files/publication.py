@@ -103,7 +103,7 @@ class Publication:
             if path in self._links:
                 draft.symlink_to(self._links[path])
             else:
-                _copy(self._copies[path], draft)
+                _copy(self._copies[path], draft, len(path.relative_to(self._folder).parts) - 1)
             make_parents(path, self._cleanup)
             self._copied.append((draft, path))
         return [*self._copies, *self._links]
@@ -184,12 +184,16 @@ class Publication:
         return [file for file in earlier if file not in readers]
 
 
-def _copy(source: Path, draft: Path) -> None:
-    """A private file stays private, and one from a read-only cache does not stay read-only."""
+def _copy(source: Path, draft: Path, depth: int) -> None:
+    """A file stays private, also by the ``depth`` folders above it, but does not stay read-only."""
     if not os.access(source, os.R_OK):
         raise InputError(f"cannot read {source}, which is to be copied")
     shutil.copyfile(source, draft)
-    draft.chmod(source.stat().st_mode & 0o777 | stat.S_IWUSR)
+    mode = source.stat().st_mode & 0o777
+    for folder in source.parents[:depth]:
+        for enter, access in ((stat.S_IXGRP, stat.S_IRWXG), (stat.S_IXOTH, stat.S_IRWXO)):
+            mode &= ~0 if folder.stat().st_mode & enter else ~access
+    draft.chmod(mode | stat.S_IWUSR)
 
 
 def _other_readers(path: Path, files: Sequence[Path]) -> dict[Path, Path]:

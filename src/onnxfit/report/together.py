@@ -56,13 +56,14 @@ def totals(result: FolderResult) -> Iterator[tuple[str, str]]:
 
 def summarise_folder(result: FolderResult) -> str:
     lines = [heading(result), *(f"  {label:<10}{text}" for label, text in totals(result))]
+    is_mixed = any(model.evidence != result.evidence for model in result.models)
     for model in result.models:
         lines.append(name_within(result, model))
         topic = ""
         for label, text in facts(model):
             topic = label or topic
             if topic == "evidence":
-                lines += [f"  {label:<10}{model.evidence}"] * (model.evidence != result.evidence)
+                lines += [f"  {label:<10}{model.evidence}"] * is_mixed
             elif topic != _LEFT_TO_THE_REPORT and text:
                 lines.append(f"  {label:<10}{text}")
     return "\n".join(map(words.printable, lines))

@@ -143,6 +143,13 @@ def test_a_snapshots_links_become_files_and_others_stay_links(folder, tmp_path):
     assert (out / "words.txt").stat().st_mode & 0o777 == 0o600 and (out / "again").samefile(out)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+def test_a_file_from_a_private_subfolder_stays_private(folder):
+    (folder / "deep" / "words.txt").chmod(0o644)
+    (folder / "deep").chmod(0o750)
+    assert onnxfit.convert(folder).copied[0].stat().st_mode & 0o777 == 0o640
+
+
 def test_a_bundle_becomes_a_folder(tmp_path):
     with zipfile.ZipFile(tmp_path / "inner", "w") as inner:
         inner.writestr("b.tflite", tflite())
