@@ -41,9 +41,9 @@ def test_keep_fp32_takes_names_and_operators(tmp_path):
 
 
 def test_an_island_that_saves_less_than_its_casts_stays_wide():
-    result = half(proto("(float[4,64] x) => (float[4,64] y) { [lone] y = Relu(x) }"))
+    result = half(proto("(float[4,64] x) => (float[4,64] y) { t = Tanh(x) [lone] y = Relu(t) }"))
     assert "casts" in reasons(result)["lone"]
-    assert op_counts(result.model) == {"Relu": 1}
+    assert op_counts(result.model) == {"Tanh": 1, "Relu": 1}
 
 
 def test_the_cpu_stores_narrow_and_computes_wide(tmp_path):
@@ -55,7 +55,7 @@ def test_the_cpu_stores_narrow_and_computes_wide(tmp_path):
 
 def test_an_overflowing_product_is_rescaled_and_stays_narrow():
     model = proto(
-        "(float[4,64] x) => (float[4,64] y) { [big] y = Gemm(x, w, bias) }",
+        "(float[4,64] x) => (float[4,64] y) { t = Softplus(x) [big] y = Gemm(t, w, bias) }",
         {"w": normal(64, 64, std=300), "bias": normal(64, std=1e5)},
     )
     feed = {"x": normal(4, 64, std=300)}
@@ -139,7 +139,7 @@ def test_a_branch_that_never_ran_is_named_and_planned_with_caution():
     assert relative_error(run_in_numpy(result.model, other)[0], run(model, other)[0]) < 1e-2
 
 
-def test_cuda_keeps_a_decomposed_norm_and_its_residual_in_one_type():
+def test_a_decomposed_norm_and_its_residual_keep_one_type():
     text = """(float[1,8,64] x) => (float[1,8,64] y) {
         h = MatMul(x, w)
         [n0] s = Add(h, x)
@@ -157,11 +157,10 @@ def test_cuda_keeps_a_decomposed_norm_and_its_residual_in_one_type():
     weights = {"w": normal(64, 64, std=0.1), "two": F32(2), "epsilon": F32(1e-12)}
     model = proto(text, weights | {"gain": normal(64), "bias": normal(64, seed=1)}, opset=13)
     result = half(model, target="cuda", data={"x": normal(1, 8, 64)})
-    assert {node_types(result)[f"n{n}"] for n in range(10)} == {"float16"}
-    assert op_counts(result.model)["Cast"] == 2
+    assert {node_types(result)[f"n{n}"] for n in range(10)} == {"float32"}
     silent = {"x": np.zeros((1, 8, 64), F32)}
     assert np.isfinite(run_in_numpy(result.model, silent)[0]).all()
-    assert node_types(half(model, data={"x": normal(1, 8, 64)}))["n4"] == "float32"
+    assert result.narrow_share == 1
 
 
 def test_bfloat16_raises_the_opset_only_as_far_as_it_must():

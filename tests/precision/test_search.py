@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import onnxfit
-from onnxfit.precision.blame import blame_roundings
 from tests.support import dense_model, node_types, normal, proto, relative_error, run, run_in_numpy
 
 
@@ -47,21 +46,17 @@ def test_a_model_that_is_all_overflow_is_refused_with_the_type_that_helps():
         onnxfit.convert(model, precision="fp16", data={"x": np.full(64, 1000, np.float32)})
 
 
-def test_products_are_won_back_when_the_estimates_mislead(monkeypatch):
-    def misleading(*arguments, **keywords):
-        """Blame the true culprits least. The last weight is spared, so that something stays."""
-        blame = blame_roundings(*arguments, **keywords)
-        return {
-            value: float(value.name not in ("w", "near")) + 0.1
-            for value in blame
-            if value.name != "w3"
-        }
+def test_a_search_is_judged_on_samples_that_it_did_not_steer_by():
+    result = onnxfit.convert(cancelling_model(), precision="fp16", data={"x": normal(4, 64)})
+    assert result.inputs.held_out
+    assert max(output.error for output in result.outputs) < 5e-3
 
-    monkeypatch.setattr("onnxfit.precision.search.blame_roundings", misleading)
-    stages = []
-    result = onnxfit.convert(
-        cancelling_model(), precision="fp16", data={"x": normal(4, 64)}, progress=stages.append
-    )
-    assert any("again" in stage for stage in stages)
-    assert result.narrow_share >= 0.25
-    assert max(output.error for output in result.outputs) < 1e-2
+
+def test_an_output_of_few_elements_gets_more_samples():
+    def held_out(width):
+        text = f"(float[1,64] x) => (float[1,{width}] y) {{ y = MatMul(x, w) }}"
+        model = proto(text, {"w": np.abs(normal(64, width))})
+        data = {"x": np.abs(normal(1, 64))}
+        return len(onnxfit.convert(model, precision="fp16", data=data).inputs.held_out)
+
+    assert (held_out(2), held_out(64)) == (4, 0)

@@ -38,7 +38,7 @@ def page(tmp_path):
 def test_the_page_is_whole_by_itself(page):
     text = page.read_text("utf-8")
     assert text.count("<svg") == 2
-    assert text.count("<circle") == 6
+    assert text.count("<circle") == 8
     assert "--precision fp16" in text
     assert not re.search(r"https?:|<link|<img|@import", text)
 

@@ -34,7 +34,6 @@ from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
 from onnxfit.runtimes.devices import Device
 from onnxfit.targets import Profile, load_profile
-from onnxfit.targets.profile import CPU
 from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.trace import Tracer
 
@@ -138,7 +137,7 @@ def _compare(
         examiner = Examiner(standard, profile, device, workspace.scratch)
         result = _run(result, own, given, examiner, workspace)
     altered = list(_altered_constants(own.model, source.model))
-    if workspace.options.data:  # The user's samples have shown whether it matters.
+    if result.inputs.origin == "user":  # The user's samples have shown whether it matters.
         return replace(result, notes=[*result.notes, *(f"{each.cause}." for each in altered)])
     return replace(result, problems=[*result.problems, *altered])
 
@@ -175,7 +174,7 @@ def _faults(own: Source, profile: Profile, workspace: Workspace) -> Iterator[Pro
     if own.refusal and own.reference is None:
         yield Problem("", own.refusal, _EXPORT)
         return
-    runs_on_cpu = profile.provider == CPU or profile.name == "generic"
+    runs_on_cpu = profile.is_verifier or profile.is_any_runtime
     is_explained = own.repairs or own.unrunnable or misfits(own.model, load_profile("cpu"))
     if own.refusal and runs_on_cpu and not is_explained:
         yield Problem("", own.refusal, "onnxfit convert --target cpu writes a copy that loads")
@@ -215,7 +214,7 @@ def _run(
     options.progress("measuring ranges")
     as_float32 = clone(model)
     widen(as_float32)
-    fix = _cure(model, options)
+    fix = _cure(model, any(not sample.generated for sample in harness.samples))
     problems, seen, errors, found = [], Observations(), dict[str, float](), Examination()
     try:
         seen = observe(replace(harness, baseline=as_float32))
@@ -235,7 +234,7 @@ def _run(
     return replace(
         result,
         **(records.examination_fields(found, seen) if found.verdicts else {}),
-        nodes=records.node_records(model, Plan(), seen, errors),
+        nodes=records.node_records(model, Plan(), None, seen, errors),
         problems=problems,
         notes=found.notes,
     )
@@ -252,14 +251,14 @@ def _stored(own: Source, given: object, workspace: Workspace) -> Stored:
     return Stored.read(path, path)
 
 
-def _cure(model: ir.Model, options: Options) -> str:
+def _cure(model: ir.Model, has_samples: bool) -> str:
     narrow = narrow_compute_type(model)
     if narrow is None:
         return "convert the model again from its source, and see that this is the source"
     if MARK not in model.metadata_props:
         return _REPLAN.format(job.precision_name(narrow))
     # Plain convert wrote this very file.
-    samples = "these samples as --data" if options.data else "--keep-fp32 for the first such node"
+    samples = "these samples as --data" if has_samples else "--keep-fp32 for the first such node"
     return f"convert the source again with {samples}"
 
 

@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxfit.commands.preparation import Prepared
+from onnxfit.errors import VerificationError
 from onnxfit.files.destination import marked
 from onnxfit.files.onnx_writer import write_onnx
 from onnxfit.graph.floats import NARROW, narrow_compute_type
 from onnxfit.graph.names import name_of
 from onnxfit.options import Options
 from onnxfit.precision.analysis.observe import Observations, observe
-from onnxfit.precision.analysis.survey import scan_weights, survey
+from onnxfit.precision.analysis.survey import Survey, study, survey
 from onnxfit.precision.apply import apply_plan
 from onnxfit.precision.plan import Plan, Planner
-from onnxfit.precision.search import MARGIN, Search
+from onnxfit.precision.search import Search
 from onnxfit.report import words
 from onnxfit.report.records import examination_fields, node_records, output_records
 from onnxfit.report.result import Problem
 from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.devices import Device
 from onnxfit.samples import probe_samples
+from onnxfit.samples.inputs import InputSpec, read_inputs
+from onnxfit.samples.state import cache_pairs
 from onnxfit.targets import Profile
 from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.findings import Verdict
+from onnxfit.verify.margin import strains, worst_strain
 from onnxfit.verify.trace import Tracer
 
+_MOST_SEARCHES = 3
+"""A result can fail in a way of running, or on a sample, that the search did not steer by."""
 _FAR_OFF = 20
 """Past this many tolerances, it is worth a run to see that a search could help at all."""
 _PLAINLY_WRONG = 0.25
@@ -46,6 +52,7 @@ class Outcome:
     baseline: ir.Model
     plan: Plan
     seen: Observations
+    survey: Survey | None
     found: Examination | None
     problems: Sequence[Problem] = ()
 
@@ -64,8 +71,13 @@ class Outcome:
             last = found.verdicts[-1]
             verdict = last if last.subject.is_device else found.verdicts[0]
             errors = _tracer(verdict, self.seen).errors(verdict.subject)
-        nodes = node_records(self.baseline, self.plan, self.seen, errors)
-        planned = {"evidence": "none", "narrow_share": self.plan.narrow_share, "nodes": nodes}
+        nodes = node_records(self.baseline, self.plan, self.survey, self.seen, errors)
+        planned = {
+            "evidence": "none",
+            "narrow_share": self.plan.narrow_share,
+            "proved_share": self.plan.proved_share,
+            "nodes": nodes,
+        }
         return planned if found is None else planned | examination_fields(found, self.seen)
 
 
@@ -85,32 +97,38 @@ class Drafts:
         """``examiner`` is None under ``--no-verify``."""
         model, options, types = prepared.model, self.options, prepared.interface.types
         self._baseline, self._types, self._examiner = model, types, examiner
-        weights = in_background(lambda: scan_weights(model) if self.narrow else {})
-        seen, planner = Observations(), None
+        state = {
+            *cache_pairs(model).values(),
+            *(examiner.harness.state.values() if examiner else ()),
+        }
+        statics = in_background(lambda: study(model, state) if self.narrow else None)
+        seen, known, planner = Observations(), None, None
         if examiner is not None and (self.narrow or options.report):
             options.progress("measuring ranges")
             harness = examiner.harness
             seen = observe(harness, probe_samples(model, harness.samples, options, harness.state))
-        if self.narrow is not None:
+        if self.narrow is not None and (studied := statics()) is not None:
             options.progress("planning")
-            known = survey(model, weights(), seen)
+            known = survey(model, studied, seen, _inputs(model, options, examiner))
             planner = Planner(known, self.narrow, self.profile, types, options.keep_fp32)
         plan = planner.plan() if planner else Plan()
         found = self._write_and_examine(plan)
         if found is None or examiner is None:
-            return Outcome(model, plan, seen, None)
+            return Outcome(model, plan, seen, known, None)
         narrows = plan.narrow or plan.stored or plan.dtype in types.values()
         if planner is not None and not narrows and (value := planner.first_overflow()):
             cause = (
                 "the tolerance is met only by narrowing nothing."
                 f" The first value that diverges is {value.name!r}, which overflows."
             )
-            return Outcome(model, plan, seen, found, [Problem(name_of(value), cause, _WIDER_RANGE)])
+            return Outcome(
+                model, plan, seen, known, found, [Problem(name_of(value), cause, _WIDER_RANGE)]
+            )
         is_hopeless = found.worst.excess > _FAR_OFF and examiner.judge_float32(model).excess > 1
         if planner is not None and not self.profile.rounds_float32 and not is_hopeless:
             plan, found = self._improve(examiner, planner, plan, found)
         problems = [] if found.worst.excess <= 1 else [self._explain(found.worst, seen)]
-        return Outcome(model, plan, seen, found, problems)
+        return Outcome(model, plan, seen, known, found, problems)
 
     def _write_and_examine(self, plan: Plan) -> Examination | None:
         self.options.progress("writing")
@@ -131,24 +149,38 @@ class Drafts:
     def _improve(
         self, examiner: Examiner, planner: Planner, plan: Plan, found: Examination
     ) -> tuple[Plan, Examination]:
-        """Search in the ways that were near the limit. The written file has to meet them all."""
+        """Search in the ways that lack their margin. The written file has to meet them all."""
+        if worst_strain(found.verdicts) <= 1:
+            return plan, found
+        self._examiner = examiner = replace(examiner, standard=examiner.standard.with_held_out())
+        search, is_held_out = Search(planner, plan, self.options.progress), True
         ways: dict[str, Verdict] = {}
 
-        def evaluate(candidate: Plan) -> Verdict:
-            model, verdicts = apply_plan(self._baseline, candidate, self._types), []
+        def evaluate(candidate: Plan) -> list[Verdict]:
+            model = apply_plan(self._baseline, candidate, self._types)
+            verdicts: list[Verdict] = []
             for way in ways.values():
-                verdicts.append(examiner.judge_again(way, model))
-                if verdicts[-1].excess > 1:
+                harness = replace(way.harness, held_out=()) if is_held_out else way.harness
+                verdicts.append(examiner.judge_again(replace(way, harness=harness), model))
+                if worst_strain(verdicts) > 1:
                     break
-            return max(verdicts, key=lambda verdict: verdict.excess)
+            return verdicts
 
-        search, limit = Search(planner, evaluate, self.options.progress), MARGIN
-        while found.worst.excess > limit and found.worst.subject.title not in ways:
-            worst_first = sorted(found.verdicts, key=lambda verdict: -verdict.excess)
-            ways |= {v.subject.title: v for v in worst_first if v.excess > MARGIN}
-            better, limit = search.improve(plan, found.worst), 1.0
-            if better is not None and better is not plan:
-                plan, found = better, self._write_and_examine(better) or found
+        for _ in range(_MOST_SEARCHES):
+            strained = [v for v in found.verdicts if worst_strain([v]) > 1]
+            ways = {v.subject.title: v for v in sorted(strained, key=lambda v: -worst_strain([v]))}
+            # Held-out samples are steered by only once a result has failed them.
+            is_held_out = not any(
+                s.amount > 1 and s.sample in v.harness.held_out
+                for v in strained
+                for s in strains(v)
+            )
+            better = search.improve(plan, strained, evaluate)
+            if better is None or better is plan:
+                break
+            plan, found = better, self._write_and_examine(better) or found
+            if worst_strain(found.verdicts) <= 1:
+                break
         return plan, found
 
     def _explain(self, verdict: Verdict, seen: Observations) -> Problem:
@@ -178,3 +210,12 @@ class Drafts:
 
 def _tracer(verdict: Verdict, seen: Observations) -> Tracer:
     return Tracer(verdict.harness, verdict.worst_sample, seen.sizes)
+
+
+def _inputs(model: ir.Model, options: Options, examiner: Examiner | None) -> list[InputSpec]:
+    if examiner is not None and examiner.standard.reserves is not None:
+        return examiner.standard.reserves.inputs
+    try:
+        return read_inputs(model, options, {})
+    except VerificationError:  # An input is a map, which --no-verify lets pass.
+        return []

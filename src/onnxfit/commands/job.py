@@ -23,6 +23,8 @@ from onnxfit.options import Options, by_name
 from onnxfit.passes.interface import apply_io_changes
 from onnxfit.runtimes.devices import Device
 from onnxfit.samples import Reserves, pair_state
+from onnxfit.samples.decoder import find_decoder
+from onnxfit.samples.inputs import read_inputs
 from onnxfit.samples.io_change import IoChange
 from onnxfit.targets import Profile
 from onnxfit.verify.harness import Harness
@@ -58,6 +60,7 @@ def open_standard(
     samples, answers, state, _ = choose_samples(source, changes, workspace)
     outputs = {name_of(port): port for port in model.graph.outputs}
     integers = [name for name, port in outputs.items() if port.dtype and port.dtype.is_integer()]
+    decoder = find_decoder(model, read_inputs(model, options, state), state, answers.run_once)
     harness = Harness(
         workspace.runtime,
         for_cpu(original),
@@ -70,6 +73,7 @@ def open_standard(
         {name: source.quantization[name][1] for name in integers if name in source.quantization},
         source.unrunnable,
         has_randomness(model),
+        decoder.logits if decoder else None,
     )
     reserves = Reserves(model, options, state, answers.ask, samples)
     standard = set_standard(harness, reserves, workspace.cleanup, is_import=source.format != "onnx")

@@ -26,7 +26,7 @@ def replace_value(model: ir.Model, old: ir.Value, new: ir.Value) -> None:
     graph = owner(old)
     if new.producer() is None or new.is_graph_output() or new.graph is not graph:
         new = Builder(model, graph, prefix=name_of(old)).Identity(new)
-    new.type = new.type or old.type
+    new.type = old.type if new.type is None or new.dtype == old.dtype else new.type
     if old.shape is not None:
         new.shape = old.shape
     new.doc_string = old.doc_string

@@ -74,7 +74,7 @@ def _widen_attributes(node: ir.Node) -> None:
 def _with_element(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypeProtocol:
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         return type(kind)(_with_element(kind.elem_type, dtype))
-    return ir.TensorType(dtype)
+    return ir.TensorType(dtype, denotation=kind.denotation if kind else None)
 
 
 def _put_between_casts(model: ir.Model, node: ir.Node, former: dict[ir.Value, ir.DataType]) -> None:

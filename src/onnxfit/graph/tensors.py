@@ -109,20 +109,22 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return list(pool.map(work, items))
 
 
-def chunks(tensor: ir.TensorProtocol) -> Iterator[Array]:
-    """Yield a tensor's stored elements in flat pieces, each valid until the next.
+def chunks(tensor: ir.TensorProtocol, row: int = 1) -> Iterator[Array]:
+    """Yield a tensor's stored elements in flat pieces of whole rows, each valid until the next.
 
     Types narrower than a byte come as packed bytes.
     """
     packed = tensor.dtype.bitwidth < 8
+    step = row * max(_CHUNK_BYTES // 4 // row, 1)
     if isinstance(tensor, RecastTensor):
-        yield from map(tensor.recast, chunks(tensor.source))
+        yield from map(tensor.recast, chunks(tensor.source, row))
     elif isinstance(tensor, MappedTensor):
         # Reading into one buffer keeps the file's pages out of this process's memory.
-        buffer = np.empty(min(tensor.nbytes, _CHUNK_BYTES), np.uint8)
+        size = step * max(tensor.dtype.bitwidth // 8, 1)
+        buffer = np.empty(min(tensor.nbytes, size), np.uint8)
         with tensor.path.open("rb") as file:
             file.seek(tensor.offset)
-            for start in range(0, tensor.nbytes, _CHUNK_BYTES):
+            for start in range(0, tensor.nbytes, size):
                 piece = buffer[: tensor.nbytes - start]
                 if file.readinto(piece.data) != len(piece):
                     raise OSError(f"{tensor.path} shrank while it was being read")
@@ -130,5 +132,5 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[Array]:
     elif packed:
         yield np.frombuffer(tensor.tobytes(), np.uint8)
     else:
-        flat, step = np.ravel(tensor.numpy()), _CHUNK_BYTES // 4
+        flat = np.ravel(tensor.numpy())
         yield from (flat[start : start + step] for start in range(0, flat.size, step))

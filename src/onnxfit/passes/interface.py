@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,16 +13,20 @@ from onnxfit.errors import UsageError
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.edit import following, interpose
 from onnxfit.graph.floats import FLOAT, FLOATS, NARROW, narrow_compute_type, tensor_type
+from onnxfit.graph.kinds import MULTIPLIERS, PRODUCTS, QUANTIZERS, REARRANGERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, fed_inputs
 from onnxfit.graph.shapes import dims, infer_shapes
 from onnxfit.graph.tensors import Array
 from onnxfit.options import IoType, Layout, Options, Shapes, matching
+from onnxfit.passes.rewrite import made_by
 from onnxfit.samples.inputs import fits
 from onnxfit.samples.io_change import TO_NCHW, TO_NHWC, IoChange
 from onnxfit.samples.state import cache_pairs, resolve_state
 
 _MOST_IMAGE_CHANNELS = 4
+_LARGEST_SETTING = 64
+_WITH_PARAMETERS = {*MULTIPLIERS, *REARRANGERS, *QUANTIZERS, "PRelu", "Gather", "Pad", "Upsample"}
 
 
 @dataclass(frozen=True)
@@ -113,18 +118,38 @@ def _fix_input(port: ir.Value, numbers: list[int], sizes: dict[str, int]) -> Non
 
 
 def weights_out_of_inputs(model: ir.Model) -> bool:
-    """Some exporters list every weight as an input. Make those constants, and say if there were."""
+    """Some exporters list every weight as an input. Make those constants, and say if there were.
+
+    Before IR version 4 all had to be listed, and runtimes let nobody feed them.
+    """
     graph = model.graph
-    weights = list(graph.initializers.values())
-    listed = [value for value in graph.inputs if value.const_value is not None]
-    matrices = [value for value in weights if len(value.shape or ()) > 1]
-    is_habit = model.ir_version < 4 or (matrices and all(v.is_graph_input() for v in matrices))
-    if not listed or not is_habit:
+    matrices = [value for value in graph.initializers.values() if len(value.shape or ()) > 1]
+    is_habit = bool(matrices) and all(value.is_graph_input() for value in matrices)
+    ports = [
+        value
+        for value in graph.inputs
+        if value.const_value is None
+        or (model.ir_version >= 4 and not (is_habit and _is_weight(value)))
+    ]
+    if len(ports) == len(graph.inputs):
         return False
-    ports = fed_inputs(graph)
     graph.inputs.clear()
     graph.inputs.extend(ports)
     return True
+
+
+def _is_weight(value: ir.Value) -> bool:
+    """Tell a layer's parameter from a setting that a caller may feed, such as a temperature."""
+    size = math.prod(each or 1 for each in dims(value) or ())
+
+    def is_parameter(node: ir.Node, index: int) -> bool:
+        if node.op_type == "Add":
+            return size > 1 and made_by(node.inputs[1 - index], *PRODUCTS) is not None
+        if node.op_type in REARRANGERS and not index:
+            return all(is_parameter(*use) for use in node.outputs[0].uses())
+        return node.op_type in _WITH_PARAMETERS or node.op_type.endswith("Normalization")
+
+    return size > _LARGEST_SETTING or all(is_parameter(*use) for use in value.uses())
 
 
 def io_choices(model: ir.Model, options: Options, state: Mapping[str, str]) -> dict[str, IoType]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph.constants import scalar
-from onnxfit.passes.rewrite import is_sound, kind
+from onnxfit.passes.rewrite import REJECTED, is_sound, kind
 
 _COMMUTATIVE = ("Add", "Mul")
 _ROUNDING = {ir.DataType.FLOAT: 2.0**-22, ir.DataType.FLOAT16: 2.0**-11}
@@ -49,13 +49,17 @@ class Match:
         return [node for node in found if node is not None]
 
 
+def matches_shared(pattern: Pattern, value: ir.Value) -> Iterator[Match]:
+    """Yield the ways in which a pattern makes a value, whoever else reads its inner values."""
+    return map(Match, _match(pattern, value, {}))
+
+
 def matches(pattern: Pattern, value: ir.Value) -> Iterator[Match]:
     """Yield the ways in which a pattern makes a value, with no other use for its inner values."""
-    for bound in _match(pattern, value, {}):
-        match = Match(bound)
+    for match in matches_shared(pattern, value):
         nodes = match.nodes()
         inner = [node.outputs[0] for node in nodes if node.outputs[0] is not value]
-        if not any(
+        if all(map(is_sound, nodes)) and not any(
             each.is_graph_output() or any(user not in nodes for user in each.consumers())
             for each in inner
         ):
@@ -76,7 +80,9 @@ def _match(pattern: Pattern, value: ir.Value | None, bound: _Bound) -> Iterator[
             yield bound
     elif isinstance(pattern, str):
         yield {**bound, pattern: value}
-    elif (node := value.producer()) and kind(node) == pattern.op_type and is_sound(node):
+    elif (
+        (node := value.producer()) and kind(node) == pattern.op_type and not node.meta.get(REJECTED)
+    ):
         bound = {**bound, pattern: value}
         yield from _match_all(pattern.inputs, node.inputs, bound)
         if pattern.op_type in _COMMUTATIVE:

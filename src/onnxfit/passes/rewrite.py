@@ -17,6 +17,9 @@ from onnxfit.graph.scopes import all_nodes, owner
 Rule = Callable[[ir.Model, ir.Node], ir.Value | None]
 """Returns a value equal to a node's output: that itself if it edited the node; None to decline."""
 
+REJECTED, PINNED = "rejected", "pinned"
+"""Keys in a node's ``meta``: the last sweep found it malformed; a runtime's fusion needs it so."""
+
 
 def kind(node: ir.Node | None) -> str:
     """Return a standard operator's name, and nothing for any other."""
@@ -122,5 +125,5 @@ def apply_rules(model: ir.Model, rules: Mapping[str, Rule], *, backwards: bool =
 
 
 def is_sound(node: ir.Node) -> bool:
-    """Say whether a node may be rewritten: the last sweep did not find it malformed."""
-    return not node.meta.get("rejected")
+    """Say whether a node may be rewritten: it is neither malformed nor pinned."""
+    return not (node.meta.get(REJECTED) or node.meta.get(PINNED))

@@ -15,9 +15,10 @@ from onnxfit.graph.floats import FLOAT, FLOATS, TYPE_ATTRIBUTES, set_element_typ
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.scopes import all_nodes, all_values, owner, subgraphs
 from onnxfit.graph.tensors import Array, derived, recast
-from onnxfit.precision.analysis.ranges import bounds_of
+from onnxfit.passes.batch_transposes import equalize_ranks
+from onnxfit.passes.rewrite import kind
+from onnxfit.precision.analysis.ranges import limits_of
 from onnxfit.precision.plan import Plan
-from onnxfit.precision.rescale import apply_rescale
 from onnxfit.precision.slots import WIDE, takes_any_float
 
 
@@ -31,9 +32,6 @@ def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType])
         return baseline
     model = clone(baseline)
     stored = [value for value in all_values(model.graph) if value.name in plan.stored]
-    for node in all_nodes(model.graph) if plan.rescaled else ():
-        if rescale := plan.rescaled.get(name_of(node)):
-            stored += apply_rescale(model, node, rescale)
     caster = _Caster(model, plan)
     for value in stored:
         if value.name in plan.clamped:
@@ -47,19 +45,20 @@ def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType])
         is_idle = node.op_type == "Cast" and tensor_type(node.inputs[0]) == node.outputs[0].dtype
         if is_idle and not node.domain:
             replace_node(model, node, node.inputs[0])
+    equalize_ranks(model)
     remove_unused(model)
     return model
 
 
 def _clamp(value: ir.Value, dtype: ir.DataType) -> None:
     """Keep an epsilon from becoming zero, and a mask from overflowing when a score is added."""
-    tensor, bounds = value.const_value, bounds_of(dtype)
+    tensor, limits = value.const_value, limits_of(dtype)
     assert tensor is not None
 
     def clamped() -> Array:
-        values: Array = np.clip(tensor.numpy(), -bounds.largest / 2, bounds.largest)
-        is_epsilon = values.size == 1 and 0 < values.item() < bounds.tiniest
-        return np.full_like(values, bounds.tiniest) if is_epsilon else values
+        values: Array = np.clip(tensor.numpy(), -limits.largest / 2, limits.largest)
+        is_epsilon = values.size == 1 and 0 < values.item() < limits.tiniest
+        return np.full_like(values, limits.tiniest) if is_epsilon else values
 
     value.const_value = derived(clamped, FLOAT, tensor.shape.numpy())
 
@@ -70,7 +69,7 @@ class _Caster:
     def __init__(self, model: ir.Model, plan: Plan) -> None:
         self._model, self._plan = model, plan
         self._former: dict[ir.Value, ir.DataType | None] = {}
-        self._copies: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+        self._copies: dict[tuple[ir.Value, ir.DataType, ir.Graph], ir.Value] = {}
         self._reached: dict[ir.Graph, ir.Node | None] = {}
         """In each enclosing graph the node being visited, or None at its end."""
 
@@ -99,6 +98,7 @@ class _Caster:
         self._reached[graph] = None
         for index, wanted in enumerate(results):
             self._finish(graph, index, wanted)
+        del self._reached[graph]
 
     def _finish(self, graph: ir.Graph, index: int, wanted: ir.DataType | None) -> None:
         value = graph.outputs[index]
@@ -120,20 +120,32 @@ class _Caster:
             or (value.type and tensor_type(value) not in FLOATS)
         ):
             return value
-        copy = self._copies.get((value, dtype))
+        tensor, name = constant_tensor(value), _copy_name(value, dtype)
+        is_stored = tensor is not None and tensor.dtype == FLOAT and not by_node
+        graph = owner(value) if is_stored else self._place_for(value)
+        copy = self._copies.get((value, dtype, graph))
         if copy is None or (by_node and copy.producer() is None):
-            # In the value's own graph, so that a loop does not cast it on every trip.
-            graph, name = owner(value), _copy_name(value, dtype)
             b = Builder(self._model, graph, before=self._reached[graph], prefix=name, infer=False)
-            tensor = constant_tensor(value)
-            if tensor is not None and tensor.dtype == FLOAT and not by_node:
+            if tensor is not None and is_stored:
                 copy = b.const(recast(tensor, dtype), name=name)
             else:
                 copy = b.Cast(value, to=dtype)
-                copy.name = fresh_name(self._model, name)
-                copy.type, copy.shape = ir.TensorType(dtype), value.shape
-            self._copies[value, dtype] = copy
+                copy.name, copy.type, copy.shape = (
+                    fresh_name(self._model, name),
+                    value.type,
+                    value.shape,
+                )
+                set_element_type(copy, dtype)
+            self._copies[value, dtype, graph] = copy
         return copy
+
+    def _place_for(self, value: ir.Value) -> ir.Graph:
+        """Cast inside a branch, which may not be taken, and outside a loop, which runs often."""
+        graphs = list(self._reached)
+        for graph in graphs[graphs.index(owner(value)) :]:
+            if kind(self._reached[graph]) != "If":
+                break
+        return graph
 
 
 def _set_type_attribute(node: ir.Node, dtype: ir.DataType) -> None:

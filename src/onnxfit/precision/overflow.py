@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxfit.graph.floats import FLOAT, NARROW, tensor_type
+from onnxfit.graph.masks import find_masks
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.precision.analysis.observe import Observations
-from onnxfit.precision.analysis.ranges import bounds_of
+from onnxfit.precision.analysis.ranges import limits_of
 from onnxfit.targets import Profile
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")
@@ -21,6 +22,7 @@ def find_overflows(
     model: ir.Model, seen: Observations, profile: Profile
 ) -> Iterator[tuple[str, str]]:
     """Yield each node at which an overflow starts, with its cause. ``seen`` is from float32."""
+    masks = find_masks(model.graph)
 
     def overflow(value: ir.Value | None, factor: float = 1.0) -> str | None:
         dtype = tensor_type(value)
@@ -29,14 +31,12 @@ def find_overflows(
         found = seen.ranges.get(name_of(value)) if value else None
         if dtype is None or dtype not in NARROW or found is None:
             return None
-        bounds, peak = bounds_of(dtype), found.peak * factor
+        limits, peak = limits_of(dtype), found.peak * factor
         # A mask may overflow downwards on purpose; if that does harm, the outputs show it.
-        is_mask = found.high <= bounds.largest and found.low <= -bounds.largest / 2 and factor == 1
-        if not bounds.largest * (1 + 2 * bounds.step) < peak < math.inf or (
-            is_mask and _masks(value)
-        ):
+        is_mask = value in masks and found.high <= limits.largest and factor == 1
+        if is_mask or not limits.largest * (1 + 2 * limits.step) < peak < math.inf:
             return None
-        return f"reaches {peak:.3g}, past {bounds.name}'s {bounds.largest:.5g}"
+        return f"reaches {peak:.3g}, past {limits.name}'s {limits.largest:.5g}"
 
     for node in all_nodes(model.graph):
         if any(map(overflow, node.inputs)):
@@ -50,9 +50,3 @@ def find_overflows(
                     name_of(node),
                     f"{node.op_type} overflows on a device that sums in 16 bits: its sum {cause}",
                 )
-
-
-def _masks(value: ir.Value | None, reach: int = 4) -> bool:
-    """Say whether a value soon enters a Softmax."""
-    users = value.consumers() if value and reach else ()
-    return any(user.op_type == "Softmax" or _masks(user.outputs[0], reach - 1) for user in users)

@@ -13,20 +13,20 @@ from onnxfit.graph.kinds import VIEWS
 from onnxfit.graph.minimum_cut import cheapest_choice
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.precision.analysis.survey import Survey
-from onnxfit.precision.rescale import Rescale
 from onnxfit.precision.slots import WIDE, Slots, takes_any_float
 
 _CAST_BYTES, _SAVED_BYTES = 6, 2
 """Memory traffic for each element: of a cast, and what 16 bits save on each read or write."""
 _LARGE_TABLE = 1 << 14
+_UNBREAKABLE = 1e15
 
 
 @dataclass(frozen=True)
 class Placement:
     survey: Survey
     slots: Mapping[ir.Node, Slots]
-    rescaled: Mapping[ir.Node, Rescale]
-    fused: Collection[ir.Node]
+    groups: Sequence[Sequence[ir.Node]]
+    """The nodes of each pattern that a runtime fuses."""
     narrow_ports: Collection[str]
     narrow_pays: bool
     """False on a target where narrow compute is no faster."""
@@ -34,9 +34,7 @@ class Placement:
     def choose(self, candidates: Sequence[ir.Node]) -> set[ir.Node]:
         """Return those of the nodes that may be narrow which should be."""
         ranges, graph = self.survey.ranges, self.survey.model.graph
-        pinned = {
-            n for n in candidates if n in self.survey.depths or n in self.fused or _looks_up(n)
-        }
+        pinned = {n for n in candidates if n in self.survey.depths or _looks_up(n)}
         free = {node: self._saving(node) for node in candidates if node not in pinned}
         # A value needs a cast unless its maker and all its readers agree on its type.
         ends: dict[ir.Value, list[ir.Node | bool]] = {}
@@ -51,18 +49,20 @@ class Placement:
             for value, sides in ends.items()
             if value in ranges and constant_tensor(value) is None
         ]
+        for group in self.groups:
+            if all(node in free or node in pinned for node in group):
+                ties.append(([node if node in free else True for node in group], _UNBREAKABLE))
         return pinned | cheapest_choice(free, ties)
 
     def _touched(self, node: ir.Node) -> Iterator[tuple[ir.Value, bool]]:
         """Yield what a node reads or makes, and whether that is narrow there if the node is."""
         slots = self.slots.get(node, WIDE)
-        factors = self.rescaled[node].factors if node in self.rescaled else (1, 1, 1)
         for index, value in enumerate(() if takes_any_float(node) else node.inputs):
-            if value is not None:  # Scaling, before or after, is done in float32.
-                yield value, index in slots.inputs and (index > 2 or factors[index] == 1)
+            if value is not None:
+                yield value, index in slots.inputs
         bodies = subgraphs(node)
         for results in (node.outputs, *(body.outputs for body in bodies)):
-            yield from ((v, i in slots.outputs and factors[2] == 1) for i, v in enumerate(results))
+            yield from ((value, index in slots.outputs) for index, value in enumerate(results))
         yield from ((value, False) for body in bodies for value in body.inputs)
 
     def _saving(self, node: ir.Node) -> float:

@@ -1,191 +1,151 @@
-"""Widening what costs the most error, until a plan is within its tolerance."""
+"""Widening what costs the most error for the least gain, until a plan has its margin."""
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-import onnx_ir as ir
-
-from onnxfit.graph.kinds import MOVERS
+from onnxfit.errors import LimitError, RunnerError, UnsupportedError
+from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.names import name_of
-from onnxfit.precision.blame import blame_roundings
 from onnxfit.precision.plan import Plan, Planner
+from onnxfit.precision.ranking import Ranking
+from onnxfit.precision.sensitivity.backward import Seed
+from onnxfit.precision.sensitivity.blame import Blame, Item, blame_roundings
+from onnxfit.samples import Sample
 from onnxfit.verify.findings import Verdict
-from onnxfit.verify.trace import Tracer
+from onnxfit.verify.margin import Strain, strains, worst_strain
 
-MARGIN = 0.5
-"""The share of the tolerance that the samples may use, as users' inputs differ from them."""
+_log = logging.getLogger(__name__)
 
-_AIM = 0.8 * MARGIN
-_LEAST_SHARES = (0, 0, 0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 1)
-"""Of what is still narrow, by round. The estimates may mislead, and this ends the search anyway."""
-_NODE_COST = 0.002
-"""What widening any node costs in casts, as a share of the model's multiplying."""
-_MOST_WORK_IN_A_ROUND = 0.25
-_WORTH_A_RUN = 0.04
-_MANY_WEIGHTS = 50e6
-"""Runs of a larger model are dear, so it gets one step back where others get two."""
-_WORTHWHILE_SHARE = 0.25
-"""A margin is not worth the last of the gain: a plan within the tolerance may stop here."""
-_THIN_MARGIN, _MOST_TRIES, _MOST_REFUSALS = 0.85, 16, 6
+_MOST_RUNS = 8
+_AIM = 0.9
+"""Of the margin, so that a plan which is a little off its forecast still has it."""
+_BROKEN = 30.0
+"""Past this strain an error is no longer in proportion to its causes."""
+_WORTH_A_RUN = 0.02
+"""Of the MACs or the bytes, the least that a further trial has to be able to win back."""
+_WORTHWHILE_SHARE, _THIN_MARGIN = 0.25, 0.85
+"""A margin is not worth the last of the gain: at this share, this much of the tolerance will do."""
 
 
 @dataclass(frozen=True)
-class _Attempt:
-    exact: list[ir.Value]
-    """The values and weights that are not to be rounded."""
+class _Trial:
+    widened: frozenset[Item]
     plan: Plan
-    verdict: Verdict
+    verdicts: Sequence[Verdict]
 
     @property
-    def share(self) -> float:
-        return self.plan.narrow_share or 0.0
+    def strain(self) -> float:
+        return worst_strain(self.verdicts)
+
+    @property
+    def excess(self) -> float:
+        return max(verdict.excess for verdict in self.verdicts)
 
 
-@dataclass
 class Search:
-    planner: Planner
-    evaluate: Callable[[Plan], Verdict]
-    progress: Callable[[str], None]
-    _tracer: Tracer | None = None
-    _settled: list[ir.Value] = field(default_factory=list)
+    """Bisects one ranking. Each trial's measured error says where on it to try next."""
 
-    def improve(self, plan: Plan, verdict: Verdict) -> Plan | None:
-        """Start from a plan and its verdict. Return None if no narrowing meets the tolerance."""
-        attempts = [last := _Attempt(self._settled, plan, verdict)]
-        cleared = set[ir.Value]()
-        for number, least_share in enumerate(_LEAST_SHARES, 1):
-            self.progress(f"searching, round {number}: {last.verdict.excess:.2g} of the tolerance")
-            suspects = self._suspects(last, least_share, () if least_share else cleared)
-            if (attempt := self._try([*last.exact, *suspects])) is None:
+    def __init__(self, planner: Planner, first: Plan, progress: Callable[[str], None]) -> None:
+        self._planner, self._progress = planner, progress
+        self._ranking, self._widened = Ranking(planner, first), frozenset[Item]()
+        self._blamed: set[tuple[Sample, bool]] = set()
+        self._least_share = (
+            _WORTHWHILE_SHARE if (first.narrow_share or 0) > _WORTHWHILE_SHARE else 0.0
+        )
+
+    def improve(
+        self, plan: Plan, verdicts: Sequence[Verdict], evaluate: Callable[[Plan], Sequence[Verdict]]
+    ) -> Plan | None:
+        """Go on from the latest plan. Return None if no narrowing meets the tolerance."""
+        trials = [failed := _Trial(self._widened, plan, verdicts)]
+        passed, boldness = None, 1
+        while len(trials) <= _MOST_RUNS:
+            self._progress(f"searching: {failed.excess:.2g} of the tolerance")
+            self._learn_from(failed)
+            widened = self._ranking.widen(
+                self._next_blame(failed, passed, boldness), self._least_share
+            )
+            if any(widened == each.widened for each in trials):
+                if passed or not self._least_share or failed.excess <= _THIN_MARGIN:
+                    break
+                self._least_share = 0.0
+                continue
+            if not ((plan := self._planner.plan(widened)).narrow or plan.stored):
                 break
-            attempts.append(attempt)
-            if attempt.verdict.excess <= MARGIN:
-                attempts += self._step_back(last, attempt)
-                break
-            in_vain = math.isclose(attempt.verdict.excess, last.verdict.excess, rel_tol=0.02)
-            if in_vain and not least_share and math.isfinite(last.verdict.excess):
-                cleared.update(suspects)
+            trials.append(trial := _Trial(widened, plan, evaluate(plan)))
+            _log.info(
+                "search: %.0f%% of MACs, %.2g of the margin",
+                100 * (plan.narrow_share or 0),
+                trial.strain,
+            )
+            if trial.strain <= 1:
+                passed = trial
             else:
-                last = attempt
-        if (best := _best(attempts)) is None:
-            return None
-        if attempts[0].share >= _WORTHWHILE_SHARE:
-            best = self._win_back(best)
-        self._settled = best.exact
-        return best.plan
-
-    def _try(self, exact: list[ir.Value]) -> _Attempt | None:
-        holders = (node for value in exact for node in _holders(value))
-        plan = self.planner.plan(
-            dict.fromkeys(holders, "rounding here costs too much accuracy"), exact
-        )
-        return _Attempt(exact, plan, self.evaluate(plan)) if plan.narrow or plan.stored else None
-
-    def _step_back(self, failed: _Attempt, passed: _Attempt) -> Iterator[_Attempt]:
-        """Halve the last step while it cost much more than was needed."""
-        ranges = self.planner.survey.ranges
-        weights = sum(
-            found.size for value, found in ranges.items() if value.const_value is not None
-        )
-        for _ in range(1 if weights > _MANY_WEIGHTS else 2):
-            middle = (len(failed.exact) + len(passed.exact)) // 2
-            if failed.share - passed.share < _WORTH_A_RUN or middle == len(failed.exact):
-                return
-            if (attempt := self._try(passed.exact[:middle])) is not None:
-                yield attempt
-                is_enough = attempt.verdict.excess <= MARGIN
-                failed, passed = (failed, attempt) if is_enough else (attempt, passed)
-
-    def _win_back(self, best: _Attempt) -> _Attempt:
-        """If little is left narrow the estimates misled, so try the largest products one by one."""
-        work = self.planner.survey.work
-        held = {node for value in best.exact for node in _holders(value) if node in work}
-        largest = sorted((node for node in work if node in held), key=lambda node: -work[node])
-        refusals = 0
-        for node in largest[:_MOST_TRIES]:
-            # Where not one of the first few can come back, the error is not in a few of them.
-            if best.share >= _WORTHWHILE_SHARE or refusals == _MOST_REFUSALS:
+                boldness += trial.strain >= _AIM * failed.strain
+                failed = trial
+            if passed and not self._could_gain(failed, passed):
                 break
-            self.progress(f"searching: {best.share:.0%} narrow, trying {node.name} again")
-            attempt = self._try([value for value in best.exact if node not in _holders(value)])
-            if attempt and attempt.verdict.excess <= _THIN_MARGIN and attempt.share > best.share:
-                best, refusals = attempt, 0
-            else:
-                refusals += 1
-        return best
-
-    def _suspects(
-        self, last: _Attempt, least_share: float, cleared: Collection[ir.Value]
-    ) -> list[ir.Value]:
-        survey, verdict = self.planner.survey, last.verdict
-        sample = verdict.worst_sample
-        tracer = self._tracer
-        if tracer is None or tracer.sample != sample or tracer.harness is not verdict.harness:
-            sizes = {name_of(value): found.size for value, found in survey.ranges.items()}
-            tracer = self._tracer = Tracer(verdict.harness, sample, sizes)
-        blame = blame_roundings(
-            survey,
-            last.plan,
-            tracer.truth,
-            tracer.errors(verdict.subject),
-            {k: min(f.excess, 1e3) ** 2 for k, f in verdict.findings.items() if f.excess > _AIM},
-            real_sums=self.planner.profile.narrow_sums and verdict.subject.is_device,
+        best = passed or min(
+            (t for t in trials if t.excess <= 1), key=lambda t: t.strain, default=None
         )
-        blame = {value: share for value, share in blame.items() if value not in cleared}
-        needed = 1 - (_AIM / verdict.excess) ** 2 if math.isfinite(verdict.excess) else 0.5
-        return _culprits(self.planner, last.plan, blame, needed, least_share)
+        self._widened = best.widened if best else self._widened
+        return best.plan if best else None
+
+    def _next_blame(self, failed: _Trial, passed: _Trial | None, boldness: int) -> float:
+        """Squared errors add up as blame does."""
+        above = self._ranking.blame(failed.widened)
+        high = min(failed.strain, _BROKEN) ** 2
+        if passed is None:
+            return float(above * (_AIM**2 / high) ** boldness)
+        below, low = self._ranking.blame(passed.widened), passed.strain**2
+        return below + (above - below) * min(max((_AIM**2 - low) / (high - low), 0.0), 0.8)
+
+    def _could_gain(self, failed: _Trial, passed: _Trial) -> bool:
+        ranking = self._ranking
+        between = ranking.widen(self._next_blame(failed, passed, 1), self._least_share)
+        return ranking.cost(passed.widened) - ranking.cost(between) > _WORTH_A_RUN
+
+    def _learn_from(self, trial: _Trial) -> None:
+        """Add the blame for the sample that strains a trial most, unless that is known."""
+        found = ((strain, verdict) for verdict in trial.verdicts for strain in strains(verdict))
+        worst, verdict = max(found, key=lambda pair: pair[0].amount)
+        narrow_sums = self._planner.profile.narrow_sums and verdict.subject.is_device
+        if (worst.sample, narrow_sums) in self._blamed:
+            return
+        self._blamed.add((worst.sample, narrow_sums))
+        seeds = _seeds(verdict, [each for each in strains(verdict) if each.sample is worst.sample])
+        planner, blames = self._planner, list[Blame]()
+        try:
+            blames = blame_roundings(
+                verdict.harness,
+                worst.sample,
+                seeds,
+                planner.survey,
+                planner.dtype,
+                narrow_sums=narrow_sums,
+            )
+        except (RunnerError, LimitError, UnsupportedError) as error:
+            _log.info("search: every node has the same blame, since %s", error)
+        self._ranking.add(blames, trial.widened, min(worst.amount, _BROKEN) ** 2)
 
 
-def _best(attempts: Sequence[_Attempt]) -> _Attempt | None:
-    passing = [attempt for attempt in attempts if attempt.verdict.excess <= 1]
-    worthwhile = [attempt for attempt in passing if attempt.share >= _WORTHWHILE_SHARE] or passing
-    if safe := [attempt for attempt in worthwhile if attempt.verdict.excess <= MARGIN]:
-        return min(safe, key=lambda attempt: len(attempt.exact))
-    return min(worthwhile, key=lambda attempt: attempt.verdict.excess, default=None)
-
-
-def _culprits(
-    planner: Planner, plan: Plan, blame: Mapping[ir.Value, float], needed: float, least_share: float
-) -> list[ir.Value]:
-    """Take the roundings with the most blame for their cost, until they account for enough."""
-    survey = planner.survey
-    all_work = sum(survey.work.values()) or 1.0
-    all_weights = sum(survey.ranges[v].size for v in blame if v.const_value is not None) or 1.0
-
-    def cost(value: ir.Value) -> float:
-        nodes = [node for node in _holders(value) if node.name in plan.narrow]
-        storage = survey.ranges[value].size / all_weights if value.const_value is not None else 0
-        return _NODE_COST + storage + sum(survey.work.get(node, 0.0) for node in nodes) / all_work
-
-    ranked = sorted(blame, key=lambda value: -(blame[value] + 1e-12) / cost(value))
-    # The last of the blame is spread too thin to trust, so a round takes most of it at most.
-    needed = min(needed, 0.95) * sum(blame.values())
-    chosen: list[ir.Value] = []
-    widened, spent = set[ir.Node](), 0.0
-    for value in ranked:
-        is_enough = needed <= 0 or spent > _MOST_WORK_IN_A_ROUND
-        if is_enough and len(chosen) >= max(1, least_share * len(ranked)):
-            break
-        chosen.append(value)
-        fresh = [
-            node for node in _holders(value) if node.name in plan.narrow and node not in widened
-        ]
-        widened.update(fresh)
-        spent += sum(survey.work.get(node, 0.0) for node in fresh) / all_work
-        needed -= blame[value]
-    return chosen
-
-
-def _holders(value: ir.Value) -> list[ir.Node]:
-    """Return the nodes that have to be wide for a value never to be rounded."""
-    nodes = dict.fromkeys(filter(None, [value.producer()]))
-    pending = [value]
-    while pending:
-        for user in pending.pop().consumers():
-            if user not in nodes:
-                nodes[user] = None
-                pending += user.outputs if user.op_type in MOVERS else ()
-    return list(nodes)
+def _seeds(verdict: Verdict, found: Sequence[Strain]) -> Mapping[str, Seed]:
+    """Start from the outputs that lack their margin, and from what enters their decisions."""
+    harness, seeds = verdict.harness, {}
+    types = {port.name: port.dtype for port in harness.baseline.graph.outputs}
+    for strain in (each for each in found if each.amount > _AIM):
+        weight = min(strain.amount, _BROKEN)
+        if types.get(strain.output) == FLOAT and not strain.check.node:
+            seeds[strain.output] = Seed(weight, "centred" in strain.check.name)
+            if math.isfinite(strain.amount):
+                continue
+        for decision in (d for d in harness.decisions.found if strain.output in d.outputs):
+            if strain.check.node in ("", decision.node.name):
+                computed = (v for v in decision.operands if constant_tensor(v) is None)
+                seeds |= {name_of(value): Seed(weight) for value in computed}
+    return seeds

@@ -15,10 +15,14 @@ from onnxfit.report.terminal import facts
 
 
 def write_page(result: Result, path: Path) -> None:
+    write_text(path, render_page(result))
+
+
+def render_page(result: Result) -> str:
     template = Template(Path(__file__).with_name("page.html").read_text("utf-8"))
     tolerance = min((record.tolerance for record in result.outputs), default=1e-2)
     passed = f"Checked ({result.evidence})" if result.evidence != "none" else "Not checked"
-    page = template.substitute(
+    return template.substitute(
         title=_text(Path(result.source).name),
         state=("good" if result.evidence != "none" else "unknown") if result.ok else "bad",
         verdict=passed if result.ok else words.count(len(result.problems), "problem"),
@@ -33,7 +37,6 @@ def write_page(result: Result, path: Path) -> None:
         command=_text(result.command),
         versions=_text(", ".join(f"{name} {number}" for name, number in result.versions.items())),
     )
-    write_text(path, page)
 
 
 def _outputs(result: Result) -> str:
@@ -57,7 +60,9 @@ def _nodes(result: Result) -> str:
             node.op_type,
             node.dtype,
             "" if node.peak is None else f"{node.peak:.3g}",
+            "" if node.bound is None else f"{node.bound:.3g}",
             "" if node.error is None else words.error(node.error),
+            node.rule,
             node.reason,
         )
         for node in result.nodes

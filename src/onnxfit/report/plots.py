@@ -23,7 +23,13 @@ def range_plot(nodes: Sequence[NodeRecord], precision: str) -> str:
     name = precision if precision in _LIMITS else "fp16"
     largest, smallest = _LIMITS[name]
     lines = {f"{name} largest, {largest:.5g}": largest, f"{name} smallest normal": smallest}
-    return _plot("The range of each value", nodes, lambda node: (node.rms, node.peak), lines)
+    return _plot(
+        "The range of each value",
+        nodes,
+        lambda node: (node.rms, node.peak),
+        lines,
+        with_bounds=True,
+    )
 
 
 def error_plot(nodes: Sequence[NodeRecord], tolerance: float) -> str:
@@ -31,7 +37,14 @@ def error_plot(nodes: Sequence[NodeRecord], tolerance: float) -> str:
     return _plot("The error of each value", nodes, lambda node: (node.error, node.error), lines)
 
 
-def _plot(title: str, nodes: Sequence[NodeRecord], span: Span, lines: Mapping[str, float]) -> str:
+def _plot(
+    title: str,
+    nodes: Sequence[NodeRecord],
+    span: Span,
+    lines: Mapping[str, float],
+    *,
+    with_bounds: bool = False,
+) -> str:
     marks = [(place, node, *span(node)) for place, node in enumerate(nodes)]
     points = [(place, node, low or high, high) for place, node, low, high in marks if high]
     if not points:
@@ -41,6 +54,8 @@ def _plot(title: str, nodes: Sequence[NodeRecord], span: Span, lines: Mapping[st
     crowds = (points[start : start + crowd] for start in range(0, len(points), crowd))
     points = [max(members, key=lambda point: point[3]) for members in crowds]
     levels = [*map(_level, lines.values()), *(_level(end) for point in points for end in point[2:])]
+    bounds = {place: node.bound for place, node, *_ in points if with_bounds and node.bound}
+    levels += map(_level, bounds.values())
     bottom, top = math.floor(min(levels) - 0.1), math.ceil(max(levels) + 0.1)
     right = _WIDTH - _RIGHT
 
@@ -57,8 +72,10 @@ def _plot(title: str, nodes: Sequence[NodeRecord], span: Span, lines: Mapping[st
     for place, node, low, high in points:
         x = _LEFT + (place + 0.5) / len(nodes) * (right - _LEFT)
         tip = escape(words.printable(f"{node.name} ({node.op_type}, {node.dtype}): {high:.3g}"))
+        ring = f'<circle class="bound" cx="{x:.1f}" cy="{y(_level(bounds.get(place, 1)))}" r="2"/>'
         parts.append(
             f'<g class="{"wide" if node.dtype == "float32" else "narrow"}"><title>{tip}</title>'
+            f"{ring if place in bounds else ''}"
             f'<path d="M{x:.1f} {y(_level(low))}V{y(_level(high))}"/>'
             f'<circle cx="{x:.1f}" cy="{y(_level(high))}" r="{2 if len(points) > 100 else 4}"/></g>'
         )

@@ -12,9 +12,10 @@ from onnxfit.graph.floats import FLOATS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.precision.analysis.observe import Observations
+from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.plan import Plan
 from onnxfit.report.result import Inputs, NodeRecord, OutputRecord
-from onnxfit.samples.state import cache_pairs
+from onnxfit.samples.state import cache_outputs
 from onnxfit.verify.compare import Check
 from onnxfit.verify.examine import Examination
 from onnxfit.verify.findings import Verdict
@@ -22,7 +23,7 @@ from onnxfit.verify.findings import Verdict
 
 def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
     harness = verdicts[0].harness if verdicts else None
-    state = {*harness.state, *cache_pairs(harness.baseline)} if harness else set()
+    state = {*harness.state, *cache_outputs(harness.baseline)} if harness else set()
     return [
         OutputRecord(
             name,
@@ -35,9 +36,13 @@ def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
             finding.excess <= 1,
             finding.judged_by,
             verdicts[0].findings.get(name, finding).moved,
-            *(finding.check or Check("error", 0.0, finding.tolerance)),
+            *(finding.check or Check("error", 0.0, finding.tolerance))[:3],
             finding.differing,
             name in state,
+            finding.worst_sample.label if finding.worst_sample else "",
+            (tokens := finding.next_token).count,
+            tokens.agreement if tokens.count else None,
+            tokens.divergence if tokens.count else None,
         )
         # What a user would measure comes first.
         for verdict in sorted(verdicts, key=lambda verdict: verdict.harness.unrounds)
@@ -47,45 +52,50 @@ def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
 
 def examination_fields(found: Examination, seen: Observations) -> dict[str, Any]:
     """Return the fields of a ``Result`` that say how a file was run, and how it did."""
-    samples = found.verdicts[0].harness.samples
-    origin = "generated" if all(sample.generated for sample in samples) else "user"
-    labels = [sample.label for sample in samples]
+    harness = found.verdicts[0].harness
+    origin = "generated" if all(sample.generated for sample in harness.samples) else "user"
+    kinds = (harness.samples, harness.edges, harness.held_out)
+    labels, *others = ([sample.label for sample in samples] for samples in kinds)
     return {
         "evidence": found.evidence,
         "device_share": found.device_share,
         "outputs": output_records(found.verdicts),
-        "inputs": Inputs(origin, labels, seen.probes, seen.idle_branches),
+        "inputs": Inputs(origin, labels, seen.probes, seen.idle_branches, *others),
     }
 
 
 def node_records(
-    model: ir.Model, plan: Plan, seen: Observations, errors: Mapping[str, float]
+    model: ir.Model,
+    plan: Plan,
+    survey: Survey | None,
+    seen: Observations,
+    errors: Mapping[str, float],
 ) -> list[NodeRecord]:
     """Describe each float node of a model, in the types that a plan gives it."""
     records = []
     for node in all_nodes(model.graph):
-        name = name_of(node)
+        name, result = name_of(node), node.outputs[0]
         floats = [v for v in (*node.outputs, *node.inputs) if v is not None and v.dtype in FLOATS]
         if not floats or not (
-            name in plan.narrow or name in plan.wide or floats[0] in node.outputs
+            name in plan.narrow or name in plan.reasons or floats[0] in node.outputs
         ):
             continue
         dtype = plan.dtype if name in plan.narrow else floats[0].dtype
-        reason = plan.wide.get(name, "")
-        factor = plan.rescaled[name].factors[2] if name in plan.rescaled else 1.0
-        if name in plan.rescaled:
-            reason = f"it is scaled by 2^{math.log2(factor):.0f} to stay in range"
-        result = name_of(node.outputs[0])
-        found = seen.ranges.get(result)
+        rule, reason = plan.reasons.get(name, ("", ""))
+        found = survey.ranges.get(result) if survey else seen.ranges.get(name_of(result))
+        peak, rms = (found.peak, found.rms) if found and found.observed else (None, None)
+        bound = survey.bound(result).peak if survey else math.inf
         records.append(
             NodeRecord(
                 name,
                 node.op_type,
                 dtype.numpy().name if dtype else "",
                 reason,
-                found.peak * factor if found else None,
-                found.rms * factor if found else None,
-                errors.get(result),
+                peak,
+                rms,
+                errors.get(name_of(result)),
+                str(rule),
+                bound if math.isfinite(bound) else None,
             )
         )
     return records

@@ -41,6 +41,13 @@ class OutputRecord:
     """The largest share of labels, ranks, boxes or thresholds before it that fell otherwise."""
     is_state: bool = False
     """Whether it is a cache or other state, which is fed back."""
+    sample: str = ""
+    """The input on which ``measure`` was taken."""
+    tokens: int = 0
+    """For a decoder's logits, the positions that the next two are means over."""
+    token_agreement: float | None = None
+    divergence: float | None = None
+    """Kullback-Leibler, of the next token's distribution from the source's, in nats."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,10 @@ class NodeRecord:
     rms: float | None = None
     error: float | None = None
     """The relative error of its result; measured only for an HTML report."""
+    rule: str = ""
+    """The stable name of the reason."""
+    bound: float | None = None
+    """The largest magnitude that its result can have on any input, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +78,12 @@ class Inputs:
     """``user``, ``generated`` or ``none``."""
     samples: Sequence[str] = ()
     probes: Sequence[str] = ()
-    """Other scales and lengths, on which only the ranges were measured."""
+    """Other scales, on which only the ranges were measured."""
     branches_never_run: Sequence[str] = ()
+    edges: Sequence[str] = ()
+    """Inputs unlike the samples, such as silence, on which the error was measured too."""
+    held_out: Sequence[str] = ()
+    """Variants of the samples that no search steered by."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,8 @@ class Result:
     result_bytes: int | None = None
     narrow_share: float | None = None
     """The share of the multiply-accumulates that is 16-bit; None if there are none."""
+    proved_share: float | None = None
+    """The share of the 16-bit ones that no input can make overflow. It says nothing of accuracy."""
     device_share: float | None = None
     """The share of the nodes that the target's provider ran, where the CPU could take the rest."""
     outputs: Sequence[OutputRecord] = ()

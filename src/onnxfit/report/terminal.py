@@ -45,7 +45,9 @@ def _gains(result: Result) -> Iterator[tuple[str, str]]:
         yield "size", f"{words.size(before)} -> {words.size(after)} ({after / before:.0%})"
     if result.narrow_share is not None:
         about = "about " if result.evidence == "none" else ""
-        yield "16-bit", f"{about}{math.floor(result.narrow_share * 100)}% of MACs"
+        proved = math.floor((result.proved_share or 0) * 100)
+        safety = f"; {proved}% of those proved unable to overflow" if result.narrow_share else ""
+        yield "16-bit", f"{about}{math.floor(result.narrow_share * 100)}% of MACs{safety}"
 
 
 def _wide(result: Result) -> Iterator[tuple[str, str]]:

@@ -43,14 +43,19 @@ def error(value: float) -> str:
 def output_line(record: OutputRecord) -> str:
     """Lead with the check that failed. Otherwise, lead with what a user would measure."""
     plain = f"error {error(record.error)}"
-    if not record.ok and record.measure != "error":
+    if not record.ok and (record.measure != "error" or record.measured != record.error):
         allowed = f"{error(record.measured)} of {record.allowed:.2g} allowed"
-        parts = [f"{record.measure} is {allowed}, on {record.run}", f"its own {plain}"]
+        parts = [f"{record.measure} is {allowed}, on {record.run} with {record.sample}", plain]
     elif record.ok and not record.error <= record.tolerance < math.inf:
         parts = [f"{plain}, on {record.run}"]
     else:
         parts = [f"{plain} of {record.tolerance:.2g} allowed, on {record.run}"]
-    if record.top1_agreement is not None:
+    if record.token_agreement is not None and record.divergence is not None:
+        parts.append(
+            f"over {count(record.tokens, 'token')}, top-1 {record.token_agreement:.1%}"
+            f" and divergence {record.divergence:.2g}"
+        )
+    elif record.top1_agreement is not None and not record.is_state:
         parts.append(f"top-1 {record.top1_agreement:.1%}")
     if record.choices_differing:
         parts.append(f"{record.choices_differing:.2%} of the choices differ")
@@ -62,6 +67,7 @@ def output_line(record: OutputRecord) -> str:
 def inputs_line(inputs: Inputs) -> str:
     origin = "of yours" if inputs.origin == "user" else "generated (--data gives your own)"
     line = f"{count(len(inputs.samples), 'sample')} {origin}"
+    line += f"; also {listing(inputs.edges)}" if inputs.edges else ""
     return f"{line}; ranges also cover {listing(inputs.probes)}" if inputs.probes else line
 
 
@@ -70,5 +76,6 @@ def wide_reasons(nodes: Sequence[NodeRecord]) -> list[tuple[str, Counter[str]]]:
     groups: dict[str, Counter[str]] = {}
     for node in nodes:
         if node.dtype == "float32" and node.reason:
-            groups.setdefault(_MEASURED.sub("", node.reason), Counter())[node.op_type] += 1
+            reason = f"{_MEASURED.sub('', node.reason)} [{node.rule}]"
+            groups.setdefault(reason, Counter())[node.op_type] += 1
     return sorted(groups.items(), key=lambda group: -group[1].total())

@@ -16,6 +16,7 @@ from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims, rank
 from onnxfit.options import Options, Shapes, by_name
 from onnxfit.samples.generated.roles import Kind, Role, channel_axis, read_role
+from onnxfit.samples.generated.scales import implied_scale
 from onnxfit.samples.generated.uses import Use, find_uses
 from onnxfit.samples.io_change import IoChange
 
@@ -151,6 +152,14 @@ def _read_port(
             if (origin := use.trail.origin(axis)) is not None and sizes[origin] is None:
                 sizes[origin] = size
     role = read_role(name, value.dtype, sizes, uses)
+    is_plain = role.kind is Kind.SIGNAL or (role.kind is Kind.BOUNDED and role.low == 1)
+    if (
+        (is_plain or (role.kind is Kind.IMAGE and role.high == 1))
+        and uses
+        and (scale := implied_scale(value))
+        and scale.is_far
+    ):
+        role = Role(Kind.SIGNAL, scale=scale) if is_plain else Role(Kind.IMAGE, 0, 255)
     names = _axis_names(value) + [None] * len(sizes)
     axes = [
         Axis(declared[at] if declared else None, names[at], size) for at, size in enumerate(sizes)
@@ -255,7 +264,10 @@ def _soften_embeddings(ports: list[InputSpec]) -> list[InputSpec]:
     if not any(port.role.kind is Kind.TOKENS and port.role.high > 64 for port in ports):
         return ports
     soft = Role(Kind.SIGNAL, high=0.2)
-    return [replace(port, role=soft) if port.role == Role(Kind.SIGNAL) else port for port in ports]
+    return [
+        replace(port, role=soft) if port.role == Role(Kind.SIGNAL) and not port.role.scale else port
+        for port in ports
+    ]
 
 
 def _share_by_name(ports: list[InputSpec]) -> list[InputSpec]:

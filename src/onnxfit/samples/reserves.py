@@ -1,4 +1,4 @@
-"""Further samples, for outputs that the first ones did not move."""
+"""Further samples: for outputs that the first did not move, and to test a margin on."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from onnxfit.errors import InputError, RunnerError, VerificationError
 from onnxfit.graph.tensors import Array
 from onnxfit.options import Options
 from onnxfit.runtimes.session import Feed
+from onnxfit.samples.edges import Edges, variants
 from onnxfit.samples.gather import Attempt, gather_samples
 from onnxfit.samples.generated.roles import Kind
 from onnxfit.samples.generated.values import as_type
@@ -47,20 +48,36 @@ class Reserves:
         for size in (2, 100):
             yield from self._changed(f"noise of {size}", partial(_noise, ports, size))
 
+    def edges(self, is_usable: Callable[[Sample], bool], *, narrows: bool) -> list[Sample]:
+        """Return the edge inputs that the source takes. Most matter only to 16 bits."""
+        edges = Edges(self.model, self.inputs, self.samples[0])
+        kinds = [*edges.of_size(), *(edges.of_value() if narrows else ())]
+        usable = ((s for s in tries if self._runs(s) and is_usable(s)) for tries in kinds)
+        return [first for each in usable if (first := next(each, None))]
+
+    def variants(self, count: int) -> list[Sample]:
+        return list(filter(self._runs, variants(self.inputs, self.samples, count)))
+
     @cached_property
+    def inputs(self) -> list[InputSpec]:
+        return read_inputs(self.model, self.options, self.state)
+
+    @property
     def _fed(self) -> list[InputSpec]:
-        ports = read_inputs(self.model, self.options, self.state)
-        return [
-            port for port in ports if not (port.has_default or port.is_sequence or port.is_state)
-        ]
+        return [s for s in self.inputs if not (s.has_default or s.is_sequence or s.is_state)]
+
+    def _runs(self, sample: Sample) -> bool:
+        try:
+            self.attempt(sample)
+        except RunnerError:
+            return False
+        return True
 
     def _changed(
         self, label: str, change: Callable[[Sample], list[Feed]]
     ) -> Iterator[list[Sample]]:
         more = [Sample(f"{s.label}, {label}", partial(change, s)) for s in self.samples[:2]]
-        with contextlib.suppress(RunnerError):
-            for sample in more:
-                self.attempt(sample)
+        if all(map(self._runs, more)):
             yield more
 
 

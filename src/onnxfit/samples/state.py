@@ -61,6 +61,11 @@ def cache_pairs(model: ir.Model) -> dict[str, str]:
     return {name: past[rest] for rest, name in present.items() if rest in past}
 
 
+def cache_outputs(model: ir.Model) -> list[str]:
+    """Name the outputs that are a key-value cache, whether or not this model reads one."""
+    return [name for name in _ports(model)[0] if _PRESENT.fullmatch(name)]
+
+
 def usable_cache(model: ir.Model) -> dict[str, str]:
     """Return the pairs of a key-value cache, if each output can be fed back as it is."""
     outputs, inputs = _ports(model)

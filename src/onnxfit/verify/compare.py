@@ -23,6 +23,8 @@ class Check(NamedTuple):
     name: str
     value: float
     allowed: float
+    node: str = ""
+    """The decision that it is of, if it is not of an output."""
 
     @property
     def excess(self) -> float:
@@ -56,6 +58,10 @@ class Measure:
             Check(f"row-centred error{where}", self.centred, tolerance * CENTRED_SLACK),
             Check(f"worst channel's error{where}", self.channel, tolerance * CHANNEL_SLACK),
         ]
+
+    def plain(self) -> Measure:
+        """Leave out the measures against a spread, which an input like a blank one lacks."""
+        return Measure(self.error, top1=self.top1, exact=self.exact)
 
     def excess(self, tolerance: float) -> float:
         return worst_excess(self.checks(tolerance))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ import numpy as np
 from onnxfit.samples import Sample
 from onnxfit.verify.compare import Check, Measure, changed_ids, measure
 from onnxfit.verify.harness import Harness, Subject
+from onnxfit.verify.next_token import NextToken
+
+_LONE = 2
 
 
 @dataclass
@@ -20,9 +24,10 @@ class Finding:
     tolerance: float
     measure: Measure = field(default_factory=Measure)
     """What a user would measure with both files."""
-    check: Check | None = None
-    """The one that came nearest to failing, or failed by most."""
-    worst_sample: Sample | None = None
+    by_sample: dict[Sample, Check] = field(default_factory=dict)
+    """The check that came nearest to failing, or failed by most."""
+    elements: int = 0
+    """How many were compared, edge inputs aside."""
     judged_by: str = "its values"
     differing: float | None = None
     """The largest share of choices that differ at a decision before the output."""
@@ -30,6 +35,16 @@ class Finding:
     """Whether it was compared on answers that vary, without which a match proves nothing."""
     is_compared: bool = True
     """Whether it was, or at least the values before whatever holds it still."""
+    next_token: NextToken = field(default_factory=NextToken)
+    """Of a decoder's logits."""
+
+    @property
+    def worst_sample(self) -> Sample | None:
+        return max(self.by_sample, key=lambda sample: self.by_sample[sample].excess, default=None)
+
+    @property
+    def check(self) -> Check | None:
+        return max(self.by_sample.values(), key=lambda check: check.excess, default=None)
 
     @property
     def excess(self) -> float:
@@ -37,8 +52,8 @@ class Finding:
 
     def add(self, checks: Iterable[Check], sample: Sample) -> None:
         for check in checks:
-            if self.check is None or check.excess > self.excess:
-                self.check, self.worst_sample = check, sample
+            if sample not in self.by_sample or check.excess > self.by_sample[sample].excess:
+                self.by_sample[sample] = check
 
 
 @dataclass(frozen=True)
@@ -75,8 +90,24 @@ def output_measure(harness: Harness, name: str, got: Any, wanted: Any) -> Measur
 
 
 def output_checks(
-    harness: Harness, name: str, got: Any, wanted: Any, measured: Measure | None = None
+    harness: Harness,
+    sample: Sample,
+    name: str,
+    got: Any,
+    wanted: Any,
+    measured: Measure | None = None,
 ) -> list[Check]:
     measured = measured or output_measure(harness, name, got, wanted)
+    measured = measured if sample in harness.samples else measured.plain()
+    if sample.generated and 0 < measured.error < math.inf and name in harness.usual_sizes:
+        measured = _beside_usual_size(measured, wanted, harness.usual_sizes[name])
     ids = [changed_ids(got, wanted)] if name in harness.decisions.ids else []
     return [*measured.checks(harness.tolerance(name)), *ids]
+
+
+def _beside_usual_size(measured: Measure, wanted: Any, usual: float) -> Measure:
+    """On an input that we made, a lone number can fall near zero by chance, and show any error."""
+    if np.size(wanted) > _LONE or not np.isfinite(wanted).all():
+        return measured
+    own = float(np.sqrt(np.mean(np.square(wanted, dtype=float))))
+    return replace(measured, error=measured.error * own / max(own, usual))

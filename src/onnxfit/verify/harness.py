@@ -7,13 +7,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.clone import clone
+from onnxfit.graph.tensors import Array
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.runtimes.session import Feed, Session
 from onnxfit.samples import Sample
 from onnxfit.verify.answers import Answers, play
+from onnxfit.verify.compare import is_float
 from onnxfit.verify.decisions.find import Decisions, find_decisions
 from onnxfit.verify.runnable import compute_recasts, cut_before, seed_randomness
 from onnxfit.verify.simulate import simulate
@@ -21,6 +24,8 @@ from onnxfit.verify.unround import unround
 
 Opened = AbstractContextManager[Session]
 Edit = Callable[[ir.Model], object]
+
+_POOLED = 32
 
 
 @dataclass(frozen=True)
@@ -65,13 +70,33 @@ class Harness:
     unrunnable: Collection[str] = ()
     """Nodes that nothing here runs."""
     is_random: bool = False
+    logits: str | None = None
+    """The output that scores the next token, if the model is a decoder."""
     unrounds: bool = False
     """Whether every model runs with its activations' quantisation taken out."""
     idle: Collection[str] = ()
     """The outputs whose answers prove nothing: they are empty, NaN or constant."""
+    edges: Sequence[Sample] = ()
+    held_out: Sequence[Sample] = ()
+    """Samples that a search does not steer by."""
+
+    @property
+    def all_samples(self) -> list[Sample]:
+        return [*self.samples, *self.edges, *self.held_out]
 
     def tolerance(self, output: str) -> float:
         return self.tolerances.get(output, self.default_tolerance)
+
+    @cached_property
+    def usual_sizes(self) -> Mapping[str, float]:
+        """The root mean square of each output's finite elements, over the first samples."""
+        found: dict[str, list[Array]] = {}
+        for sample in [*self.samples[:_POOLED], *self.held_out]:
+            for name, got in (pair for step in self.answers[sample].steps for pair in step.items()):
+                if isinstance(got, np.ndarray) and is_float(got) and got.size < _POOLED**2:
+                    found.setdefault(name, []).append(got[np.isfinite(got)].astype(float))
+        pooled = {name: np.concatenate(parts) for name, parts in found.items()}
+        return {name: float(np.sqrt(np.mean(x**2))) for name, x in pooled.items() if x.size}
 
     @cached_property
     def decisions(self) -> Decisions:

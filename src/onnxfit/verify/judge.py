@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from onnxfit.errors import RunnerError
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples import Sample
 from onnxfit.verify.compare import Check, Measure, worst_excess
@@ -13,7 +16,7 @@ from onnxfit.verify.coverage import is_informative
 from onnxfit.verify.decisions.exercise import exercise
 from onnxfit.verify.decisions.inspect import Inspector
 from onnxfit.verify.findings import Finding, Verdict, output_checks, output_measure
-from onnxfit.verify.harness import Harness, Subject
+from onnxfit.verify.harness import Harness, Player, Subject
 from onnxfit.verify.noise import RoundingNoise
 from onnxfit.verify.trace import errors_before_obstacles
 
@@ -34,7 +37,7 @@ def judge(harness: Harness, subject: Subject) -> Verdict:
     with ExitStack() as cleanup:
         inspector = Inspector(harness, subject, cleanup)
         for sample, outputs, compared in _direct(harness, subject, findings):
-            direct = [output_checks(harness, *each[1:]) for each in compared]
+            direct = [output_checks(harness, sample, *each[1:]) for each in compared]
             doubts = [
                 _is_in_doubt(harness, subject, *p) for p in zip(compared, direct, strict=True)
             ]
@@ -74,11 +77,12 @@ def _direct(
 ) -> Iterator[tuple[Sample, Sequence[Feed], list[_Comparison]]]:
     """Run the subject as it is, and note in the findings what a user would measure."""
     with harness.open(subject) as player:
-        for sample in harness.samples:
+        # A device compiles anew for each shape, and its own sums show on the samples.
+        for sample in harness.samples if subject.is_device else harness.all_samples:
             expected = harness.answers[sample]
             if not any(expected.steps):  # All lies behind an operator that does not run here.
                 continue
-            outputs, compared = list(player.play(sample.steps())), []
+            outputs, compared = _play(player, harness, subject, sample), []
             ports = {port.name for port in harness.baseline.graph.outputs}
             for step, given in enumerate(outputs):
                 for name in (k for k in expected.steps[step] if k in given or k in ports):
@@ -94,9 +98,29 @@ def _direct(
                     moved = name not in harness.idle
                     fresh = Finding(tolerance, moved=moved, is_compared=moved)
                     finding = findings.setdefault(name, fresh)
-                    finding.measure = finding.measure.worst(nearest.measure)
+                    if sample not in harness.edges:
+                        _note(finding, nearest, is_logits=name == harness.logits)
                     compared.append(nearest)
             yield sample, outputs, compared
+
+
+def _note(finding: Finding, compared: _Comparison, *, is_logits: bool) -> None:
+    finding.measure = finding.measure.worst(compared.measure)
+    if isinstance(compared.got, np.ndarray):
+        finding.elements += compared.got.size
+        if is_logits and compared.got.size and compared.got.shape == compared.wanted.shape:
+            finding.next_token.add(compared.got, compared.wanted)
+
+
+def _play(player: Player, harness: Harness, subject: Subject, sample: Sample) -> list[Feed]:
+    try:
+        return list(player.play(sample.steps()))
+    except RunnerError:
+        if sample not in harness.edges or subject.load_file is None:
+            raise
+    # The source took this edge input with no optimisation, and fused kernels refuse some.
+    with harness.open(harness.on_cpu(subject.model, "the result")) as plain:
+        return list(plain.play(sample.steps()))
 
 
 def _is_in_doubt(
@@ -121,7 +145,7 @@ def _look_past_obstacles(
     seen = {name: [harness.answers[sample].steps[0][name]] for name in outputs}
     for got, wanted in exercise(harness, subject, inspector, idle) if idle else ():
         for name in outputs:
-            checks = output_checks(harness, name, got.get(name), wanted[name])
+            checks = output_checks(harness, sample, name, got.get(name), wanted[name])
             where = "with the decisions before it made to fire"
             findings[name].add((c._replace(name=f"{c.name}, {where},") for c in checks), sample)
             seen[name].append(wanted[name])

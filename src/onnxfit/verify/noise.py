@@ -8,6 +8,7 @@ tight check is of the same two models with that rounding taken out.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.graph.clone import clone
+from onnxfit.samples import Sample
 from onnxfit.verify.compare import Check, Measure, is_float
 from onnxfit.verify.coverage import idle_outputs
 from onnxfit.verify.decisions.ties import MOST_DIFFERING
@@ -31,10 +33,14 @@ _GRIDS = np.linspace(0.55, 0.45, 16, dtype=np.float32)
 def without_rounding(harness: Harness) -> Harness:
     """Return a harness in which the source's import, unrounded, gives the answers."""
     tight = replace(harness, answers=harness.answers.blank(), unrounds=True)
-    with tight.open(tight.on_cpu(tight.original, "the source")) as player:
-        for sample in tight.samples:
-            tight.answers[sample] = Expected(list(player.play(sample.steps())))
+    answer_unrounded(tight, tight.all_samples)
     return replace(tight, idle=idle_outputs(tight))
+
+
+def answer_unrounded(tight: Harness, samples: Sequence[Sample]) -> None:
+    with tight.open(tight.on_cpu(tight.original, "the source")) as player:
+        for sample in samples:
+            tight.answers[sample] = Expected(list(player.play(sample.steps())))
 
 
 class RoundingNoise:
@@ -55,13 +61,13 @@ class RoundingNoise:
         title = "share of elements that differ" if measured.exact else "error"
         if name in harness.tolerances or (_has_nan(got) and not _has_nan(wanted)):
             return Check(title, error, harness.tolerance(name))
-        most = max(len(_GRIDS), len(harness.samples)) if self.is_patient else 1
+        most = max(len(_GRIDS), len(harness.all_samples)) if self.is_patient else 1
         while error > least + self._distances.get(name, 0.0) and self._trials < most:
             self._try_another_grid()
         return Check(title, error, least + self._distances.get(name, 0.0))
 
     def _try_another_grid(self) -> None:
-        samples = self._harness.samples
+        samples = self._harness.all_samples
         sample, grid = samples[self._trials % len(samples)], _GRIDS[self._trials % len(_GRIDS)]
         self._trials += 1
         runs = self._coarse.play(step | {GRID: np.array(grid)} for step in sample.steps())

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
+
+from onnxfit.errors import RunnerError
 from onnxfit.graph.clone import clone
 from onnxfit.samples import Reserves, Sample
+from onnxfit.verify.compare import is_float
 from onnxfit.verify.coverage import borrow_answers, idle_outputs
-from onnxfit.verify.harness import Harness
-from onnxfit.verify.noise import RoundingNoise, without_rounding
+from onnxfit.verify.harness import Harness, Player
+from onnxfit.verify.margin import FEW_ELEMENTS
+from onnxfit.verify.noise import RoundingNoise, answer_unrounded, without_rounding
+from onnxfit.verify.reference import TOLERANCES
 from onnxfit.verify.unround import Rounding, may_round, unround
+
+_HELD_OUT, _FOR_FEW_ELEMENTS = 1, 4
 
 
 @dataclass(frozen=True)
@@ -25,14 +35,25 @@ class Standard:
     """The outputs for which only the import ever had an answer."""
     unproven: Collection[str] = ()
     """The outputs for which nothing ties the import to the source."""
+    reserves: Reserves | None = None
+    is_import: bool = False
+
+    def with_held_out(self) -> Standard:
+        """Return this with further samples, to judge a search's result by."""
+        if self.reserves is None or self.harness.held_out:
+            return self
+        more = _completed(self.harness, self.reserves.variants(_HELD_OUT), self.is_import)
+        if self.noise is not None:
+            answer_unrounded(self.tight, more)
+        harness, tight = (replace(each, held_out=more) for each in (self.harness, self.tight))
+        return replace(self, harness=harness, tight=tight)
 
 
 def set_standard(
     harness: Harness, reserves: Reserves, cleanup: ExitStack, *, is_import: bool
 ) -> Standard:
     """Complete a harness. Further samples are drawn while some output has proved nothing."""
-    for sample in harness.samples if is_import else ():
-        borrow_answers(harness, sample)
+    _completed(harness, harness.samples, is_import)
     harness, gaps = _fill_gaps(harness, _gaps(harness), reserves.likely(), is_import)
     rounding = Rounding()
     if may_round(harness.original):
@@ -45,20 +66,61 @@ def set_standard(
         harness, gaps = _fill_gaps(harness, gaps, reserves.wild(), is_import)
     borrowed, unproven = _borrowed(harness), () if is_proven else gaps
     harness = replace(harness, idle=gaps - set(borrowed))
+    narrows = harness.default_tolerance > TOLERANCES["float32"]
+    edges = reserves.edges(partial(_is_finite, harness), narrows=narrows)
+    if is_import and edges:
+        with harness.open(harness.on_cpu(harness.original)) as player:
+            edges = [edge for edge in edges if _is_taken(player, edge)]
+    few = reserves.variants(_FOR_FEW_ELEMENTS) if narrows and _has_few_elements(harness) else []
+    harness = replace(
+        harness,
+        edges=_completed(harness, edges, is_import),
+        held_out=_completed(harness, few, is_import),
+    )
     if not rounding.is_present:
-        return Standard(harness, harness, None, borrowed, unproven)
+        return Standard(harness, harness, None, borrowed, unproven, reserves, is_import)
     harness = replace(harness, zero_points={**rounding.zero_points, **harness.zero_points})
     tight = without_rounding(harness)
-    return Standard(harness, tight, RoundingNoise(harness, tight, cleanup), borrowed, unproven)
+    noise = RoundingNoise(harness, tight, cleanup)
+    return Standard(harness, tight, noise, borrowed, unproven, reserves, is_import)
+
+
+def _completed(harness: Harness, samples: Sequence[Sample], is_import: bool) -> Sequence[Sample]:
+    for sample in samples if is_import else ():
+        borrow_answers(harness, sample)
+    return samples
+
+
+def _is_finite(harness: Harness, sample: Sample) -> bool:
+    outputs = harness.answers[sample].steps[0].values()
+    return all(np.isfinite(a).all() for a in outputs if isinstance(a, np.ndarray) and is_float(a))
+
+
+def _is_taken(player: Player, sample: Sample) -> bool:
+    """TensorFlow takes inputs that ONNX Runtime's kernels do not, as GRU does an empty batch."""
+    try:
+        return bool(list(player.play(sample.steps())))
+    except RunnerError:
+        return False
+
+
+def _has_few_elements(harness: Harness) -> bool:
+    counts = Counter[str]()
+    for sample in harness.samples[:FEW_ELEMENTS]:
+        for step in harness.answers[sample].steps:
+            counts.update(
+                {k: v.size for k, v in step.items() if isinstance(v, np.ndarray) and is_float(v)}
+            )
+        if min(counts.values(), default=FEW_ELEMENTS) >= FEW_ELEMENTS:
+            return False
+    return True
 
 
 def _fill_gaps(
     harness: Harness, gaps: set[str], reserves: Iterable[Sequence[Sample]], is_import: bool
 ) -> tuple[Harness, set[str]]:
     for more in reserves if gaps else ():
-        for sample in more if is_import else ():
-            borrow_answers(harness, sample)
-        wider = replace(harness, samples=[*harness.samples, *more])
+        wider = replace(harness, samples=[*harness.samples, *_completed(harness, more, is_import)])
         if (left := _gaps(wider)) < gaps:
             harness, gaps = wider, left
         if not gaps:

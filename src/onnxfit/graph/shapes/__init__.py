@@ -116,7 +116,7 @@ def _restore(port: ir.Value, declared: ir.Shape | None) -> None:
 
 
 def _assign(value: ir.Value, kind: ir.TypeProtocol | None, shape: _Shape) -> None:
-    if kind is not None:
+    if kind is not None and kind != value.type:  # An equal one would drop a port's denotation.
         value.type = kind
     if shape is not None:
         if value.shape is None or sizes(value) != tuple(shape):

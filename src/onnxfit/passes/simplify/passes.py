@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxfit.graph.edit import remove_unused
+from onnxfit.passes.fusable import bound_masks, pin_fusable, raise_opset_for_attention
 from onnxfit.passes.manager import Form, Pass, PassList, edit, rules
 from onnxfit.passes.simplify.fuse.activations import ACTIVATIONS
 from onnxfit.passes.simplify.fuse.affine import affine_rules
@@ -23,6 +24,8 @@ REMOVE_UNUSED = Pass("remove-unused", edit(remove_unused))
 
 def _simplify(*, fuse: bool) -> PassList:
     fusions = [
+        Pass("pin-fusable", pin_fusable),
+        Pass("opset-for-attention", raise_opset_for_attention, needs=FOLDED),
         Pass("fuse-norms", edit(fuse_norms), needs=FOLDED),
         Pass(
             "fuse-operators", rules({**ACTIVATIONS, "Reshape": unflatten_product}, backwards=True)
@@ -50,6 +53,7 @@ def _simplify(*, fuse: bool) -> PassList:
         # Only now is nothing in between a Conv and its neighbours.
         Pass("absorb-pads", rules({"Conv": absorb_pad}), needs=FOLDED),
         Pass(FOLD_AFFINE, rules(affine_rules(make_gemm=fuse)), needs=FOLDED, leaves=FOLDED),
+        *([Pass("bound-masks", bound_masks, needs=FOLDED, leaves=FOLDED)] if fuse else ()),
         Pass("one-sided-groups", edit(move_out_of_one_sided_groups), needs=FOLDED),
         # Last, since folding would undo it.
         Pass("protect-resizes", edit(protect_resizes), is_optional=False),

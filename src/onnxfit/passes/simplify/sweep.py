@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.graph.shapes import infer_outputs, inferred_ports, static_shape
 from onnxfit.graph.shapes.sizes import elements
-from onnxfit.passes.rewrite import Rule, kind, made_by, substitute
+from onnxfit.passes.rewrite import PINNED, REJECTED, Rule, kind, made_by, substitute
 from onnxfit.passes.simplify.branches import inline, taken_branch
 from onnxfit.passes.simplify.fold.constants import fold_constants, fold_elements
 from onnxfit.passes.simplify.fold.evaluate import RESHAPING
@@ -85,10 +85,10 @@ def _sweep_bodies(
 
 def _rewrite(model: ir.Model, node: ir.Node, repeats: Repeats) -> Sequence[ir.Value] | None:
     accepted = infer_outputs(model, node)
-    node.meta["rejected"] = not accepted
+    node.meta[REJECTED] = not accepted
     if not accepted:
         return node.outputs if kind(node) == "Range" and make_bounds_scalar(model, node) else None
-    if node.domain:
+    if node.domain or node.meta.get(PINNED):
         return None
     for rule in _RULES.get(node.op_type, ()):
         if result := rule(model, node):

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxfit.graph.constants import constant, constant_tensor, scalar, setting
+from onnxfit.graph.constants import constant, constant_tensor, scalar
 from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.kinds import PRODUCTS, RANDOM
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.graph.shapes import dims
+from onnxfit.precision.analysis.bounds import UNBOUNDED, Bound
 from onnxfit.precision.analysis.ranges import Range
 
 _PIXELS = 255.0
@@ -21,16 +22,8 @@ _TRUSTED_PRODUCTS = 3
 """Guesses drift with each product, so after this many they start again from an ordinary size."""
 _TYPICAL_DIMENSION, _TYPICAL_SIZE = 64, 4096
 
-_BOUNDED = dict.fromkeys(
-    ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Hardmax", "Softsign", "Erf", "Sin", "Cos"), 1.0
-) | {"Sign": 1.0, "LSTM": 4.0, "GRU": 1.0, "LpNormalization": 1.0, "Log": 100.0, "Atan": 2.0}
-_INTEGER_PEAKS = {
-    ir.DataType.BOOL: 1.0,
-    ir.DataType.UINT8: 255.0,
-    ir.DataType.INT8: 128.0,
-    ir.DataType.INT16: 32768.0,
-    ir.DataType.UINT16: 65535.0,
-}
+_BOUNDED = {"LSTM": 4.0, "GRU": 1.0, "Log": 100.0}
+"""Usual sizes, where there is no bound."""
 
 
 def typical_size(value: ir.Value | None) -> float:
@@ -45,9 +38,13 @@ class Estimator:
     """Adds a guess for each float32 tensor that has no range."""
 
     def __init__(
-        self, model: ir.Model, ranges: dict[ir.Value, Range], depths: Mapping[ir.Node, float]
+        self,
+        model: ir.Model,
+        ranges: dict[ir.Value, Range],
+        depths: Mapping[ir.Node, float],
+        bounds: Mapping[ir.Value, Bound],
     ) -> None:
-        self._model, self._ranges, self._depths = model, ranges, depths
+        self._model, self._ranges, self._depths, self._bounds = model, ranges, depths, bounds
         self._drift: dict[ir.Value, int] = {}
 
     def fill(self, graph: ir.Graph) -> None:
@@ -63,7 +60,7 @@ class Estimator:
 
     def _guess(self, value: ir.Value, peak: float, drift: int = 0) -> None:
         if value not in self._ranges and tensor_type(value) == FLOAT:
-            peak = min(peak, 1e39)
+            peak = min(peak, self._bounds.get(value, UNBOUNDED).peak, 1e39)
             size = typical_size(value)
             self._ranges[value] = Range(-peak, peak, peak / _NORMALISED, size, observed=False)
             self._drift[value] = drift
@@ -110,19 +107,15 @@ class Estimator:
                 return math.sqrt(first)
             case "Reciprocal":
                 return 1.0
-            case "Clip":
-                ends = [setting(self._model, node, end) for end in ("min", "max")]
-                return min(
-                    first, max(abs(end) if isinstance(end, float) else first for end in ends)
-                )
             case "ReduceSum" | "ReduceL1" | "CumSum" | "ReduceSumSquare":
                 terms = max(typical_size(source) / max(typical_size(node.outputs[0]), 1), 1)
                 return terms * (first * first if node.op_type == "ReduceSumSquare" else first / 4)
             case "Cast" if not peaks:
-                return _INTEGER_PEAKS.get(tensor_type(source) or FLOAT, 4096.0)
+                return (
+                    4096.0 if self._bounds.get(node.outputs[0], UNBOUNDED).peak > 2**16 else 2**16
+                )
             case "DequantizeLinear":
-                return first * _INTEGER_PEAKS.get(tensor_type(source) or FLOAT, 32768.0)
+                return first * 2**15
             case "ConstantOfShape":
-                given = node.attributes.get("value")
-                return float(abs(given.value.numpy()).max()) if given else 0.0
-        return _NORMALISED if node.op_type in RANDOM else max(peaks, default=_PIXELS)
+                return math.inf
+        return _NORMALISED if node.op_type in RANDOM else max([1.0, *peaks] if peaks else [_PIXELS])

@@ -40,7 +40,7 @@ class Observations:
     """By node, how many terms each element of a MatMul sums."""
     idle_branches: Sequence[str] = ()
     probes: Sequence[str] = ()
-    """The other scales and lengths that the ranges also cover."""
+    """The other scales that the ranges also cover."""
 
     @property
     def sizes(self) -> dict[str, float]:
@@ -48,7 +48,7 @@ class Observations:
 
 
 def observe(harness: Harness, probes: Sequence[Sample] = ()) -> Observations:
-    """Run the float32 model on the samples. Probes only stretch the extremes."""
+    """Run the float32 model on the samples. Edge inputs and probes only stretch the extremes."""
     subject = harness.on_cpu(harness.baseline)
     model = harness.copy_of(subject)
     branches, depths = _mark_branches(model), _mark_depths(model)
@@ -57,6 +57,8 @@ def observe(harness: Harness, probes: Sequence[Sample] = ()) -> Observations:
     with harness.open(subject, model) as player:
         for sample in harness.samples:
             totals.add(player.play(sample.steps()))
+        for edge in harness.edges:
+            totals.stretch(player.play(edge.steps()))
         for probe in probes:
             with contextlib.suppress(RunnerError, LimitError):
                 totals.stretch(player.play(probe.steps()))

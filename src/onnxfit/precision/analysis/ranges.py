@@ -26,13 +26,11 @@ class Range:
     size: float
     observed: bool = True
     """False if it is a guess from the graph and its weights."""
-    outliers: float = 0.0
-    """What it may reach on rare inputs."""
 
     @property
     def peak(self) -> float:
         """The largest magnitude; infinite if the value holds NaN."""
-        return math.inf if math.isnan(self.rms) else max(self.high, -self.low, self.outliers)
+        return math.inf if math.isnan(self.rms) else max(self.high, -self.low)
 
     @property
     def is_one_signed(self) -> bool:
@@ -40,7 +38,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Bounds:
+class FloatLimits:
     """The magnitudes that a 16-bit type holds with all its digits."""
 
     name: str
@@ -50,6 +48,8 @@ class Bounds:
     tiniest: float
     step: float
     """The relative error that rounding leaves on average."""
+    whole: float
+    """Up to here it holds every whole number."""
 
     @property
     def ceiling(self) -> float:
@@ -59,10 +59,15 @@ class Bounds:
     def floor(self) -> float:
         return self.smallest * HEADROOM
 
-    def trouble(self, found: Range) -> str | None:
-        """Say what is wrong with holding a computed value in this type."""
-        verb = "reaches" if found.observed and found.peak != found.outliers else "may reach"
-        if found.peak > self.ceiling:
+    @property
+    def provable(self) -> float:
+        """The largest bound that proves a value in range, with room for the rounding before it."""
+        return self.largest * 15 / 16
+
+    def trouble(self, found: Range, *, is_proved: bool = False) -> str | None:
+        """Say what is wrong with holding a computed value. One that is proved needs no headroom."""
+        if found.peak > self.ceiling and not is_proved:
+            verb = "reaches" if found.observed else "may reach"
             return f"is too large for {self.name} (it {verb} {found.peak:.3g})"
         if found.observed and 0 < found.peak < self.floor:
             return f"is too small for {self.name} (at most {found.peak:.1g})"
@@ -78,12 +83,12 @@ class Bounds:
 
 
 @cache
-def bounds_of(dtype: ir.DataType) -> Bounds:
+def limits_of(dtype: ir.DataType) -> FloatLimits:
     info = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
     step = float(info.eps) * 0.21  # Half a step, spread evenly, over significands from 1 to 2.
     ends = (info.max, info.smallest_normal, info.smallest_subnormal)
     largest, smallest, tiniest = map(float, ends)
-    return Bounds(dtype.name.lower(), largest, smallest, tiniest, step)
+    return FloatLimits(dtype.name.lower(), largest, smallest, tiniest, step, 2 / float(info.eps))
 
 
 def scan(tensor: ir.TensorProtocol) -> Range:

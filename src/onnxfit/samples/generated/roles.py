@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import onnx_ir as ir
 
 from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.kinds import COMPARISONS
+from onnxfit.graph.masks import PENALTY
 from onnxfit.graph.shapes import dims
+from onnxfit.samples.generated.scales import Scale
 from onnxfit.samples.generated.settings import setting_for, size_along
 from onnxfit.samples.generated.uses import Use
 
@@ -54,12 +56,13 @@ class Role:
     values: tuple[float, ...] = ()
     may_be_centred: bool = False
     """Whether the graph leaves it open that pixels run from ``-high``, and not from zero."""
+    scale: Scale | None = field(default=None, compare=False)
+    """Where a signal's features lie, if the graph's constants say so."""
 
 
 _KNOB = Role(Kind.BOUNDED, 0.6, 1.0)
 _MOST_SETTINGS = 16
 _FLOAT32_INTEGERS, _FLOAT64_INTEGERS = 2**24, 2**53
-_HUGE_PENALTY = -1000
 _ADDITIVE_PADDING = -10000.0
 _SAMPLE_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 _TABLE_OF_SLOT = {  # The operand that holds the table.
@@ -149,7 +152,7 @@ def _penalised_value(use: Use) -> int | None:
     results = [use.trail.offset, use.trail.gain + use.trail.offset]
     if use.op_type == "Where" and use.index == 0 and use.trail.threshold is None:
         results = [scalar(use.node.inputs[1 if result else 2]) or 0 for result in results]
-    if min(results) <= _HUGE_PENALTY and max(results) == 0:
+    if min(results) <= PENALTY and max(results) == 0:
         return results.index(min(results))
     return None
 

@@ -55,7 +55,8 @@ def _numbers(port: InputSpec, shape: Shape, rng: np.random.Generator, text: Text
     role = port.role
     match role.kind:
         case Kind.SIGNAL:
-            return np.asarray(role.high * rng.standard_normal(shape, np.float32))
+            mean, deviation = role.scale or (0, role.high)
+            return np.asarray(mean + deviation * rng.standard_normal(shape, np.float32))
         case Kind.IMAGE:
             low = -role.high if role.may_be_centred and text.is_variant else role.low
             return low + (role.high - low) * _pictures(port, shape, rng)

@@ -20,6 +20,7 @@ import onnx_ir as ir
 from onnxfit.errors import RunnerError
 from onnxfit.graph.clone import clone_node
 from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.names import name_of
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples import Sample
 from onnxfit.verify.compare import Check, measure
@@ -89,14 +90,18 @@ class Inspector:
     def excuse(self, name: str, got: Any, wanted: Any, step: Step, sample: Sample) -> list[Check]:
         """Return what has to hold for an output to be right although it is not the source's."""
         if (decision := self._shown.get(name)) is not None:
-            if not np.array_equal(wanted, step.free[name]):  # The import itself met a tie.
+            if not (
+                sample in self._harness.edges or np.array_equal(wanted, step.free[name])
+            ):  # The import itself met a tie.
                 self._count(decision, step.free, [wanted], None, sample, is_import=True)
             return []
         pairs = ((got, step.handed[name]), (step.free[name], wanted))
         activation = self._decisions.activations.get(name)
         if activation in self.paired and activation and activation.is_saturated(step.handed[name]):
             return [_absolute(*pair, self._harness.tolerance(name)) for pair in pairs]
-        return [check for pair in pairs for check in output_checks(self._harness, name, *pair)]
+        return [
+            check for pair in pairs for check in output_checks(self._harness, sample, name, *pair)
+        ]
 
     def ties(self) -> Iterator[tuple[Ties, Sample]]:
         """Yield each decision's count, with the last sample on which a choice differed."""
@@ -111,16 +116,22 @@ class Inspector:
         findings: Mapping[str, Finding],
     ) -> None:
         names, moved = operand_names(decision) if decision.outputs else [], None
+        is_edge = sample in self._harness.edges
         if decision in self.paired:
             moved = [step.result[name] for name in names]
             where = f" entering {decision.node.op_type} {decision.node.name!r}"
             for value, name in zip(decision.operands, names, strict=True):
                 found = measure(step.result[name], step.handed[name])
+                found = found if sample in self._harness.samples else found.plain()
                 for output in decision.outputs & findings.keys():
-                    findings[output].add(found.checks(findings[output].tolerance, where), sample)
+                    checks = found.checks(findings[output].tolerance, where)
+                    findings[output].add(
+                        (c._replace(node=name_of(decision.node)) for c in checks), sample
+                    )
                 if constant_tensor(value) is None and np.isfinite(step.handed[name]).any():
                     self.informed |= decision.outputs
-        if decision.kind is Kind.SATURATION:
+        # On a blank input everything is tied, and how many fall otherwise says nothing.
+        if decision.kind is Kind.SATURATION or is_edge:
             return
         if decision.shown_by in outputs:
             self._count(decision, step.handed, [outputs[decision.shown_by]], moved, sample)

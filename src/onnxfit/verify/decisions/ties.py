@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxfit.graph.constants import attribute
+from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.graph.tensors import Array
 from onnxfit.verify.compare import CENTRED_SLACK, CHANNEL_SLACK, Check, is_float, ratio
@@ -82,11 +83,13 @@ class Ties:
         likely = min(ratio(sum(run.reach for run in runs) / len(runs), spread), 1.0)
         margin = ratio(max(run.margin for run in runs), spread)
         most = max(MOST_DIFFERING, self.tolerance)
-        return [
-            Check(f"margin of a changed choice {where}", margin, self.tolerance * CHANNEL_SLACK),
-            Check(f"share of choices that differ {where}", share, most),
-            Check(f"share of choices likely to differ {where}", likely, most),
+        found = [
+            ("margin of a changed choice", margin, self.tolerance * CHANNEL_SLACK),
+            ("share of choices that differ", share, most),
+            ("share of choices likely to differ", likely, most),
         ]
+        node = name_of(self.decision.node)
+        return [Check(f"{name} {where}", value, allowed, node) for name, value, allowed in found]
 
     def _ranking(self, exact: Arrays, moved: Arrays, own: Array, theirs: Array) -> _Run:
         node = self.decision.node

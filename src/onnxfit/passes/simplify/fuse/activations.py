@@ -31,11 +31,13 @@ def _gated(gate: Pattern, divisor: float) -> Pattern:
 _CUBE = Either(Op("Pow", "x", 3), Op("Mul", Op("Mul", "x", "x"), "x"))
 _CUBIC = Op("Mul", Op("Add", "x", Op("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi))
 TANH_GELU = _gated(Op("Add", Op("Tanh", _CUBIC), 1), 2)
+_ERF_GELU = _gated(Op("Add", Op("Erf", _over("x", math.sqrt(2))), 1), 2)
+GELUS = Either(_ERF_GELU, TANH_GELU)
 _HARD_SIGMOID = Op("HardSigmoid", "x")
 _HARD_SWISH = Either(Op("Mul", "x", _HARD_SIGMOID), _gated(Op("Clip", Op("Add", "x", 3), 0, 6), 6))
 _ACTIVATIONS: list[tuple[str, dict[str, str], Pattern]] = [
     ("HardSwish", {}, _HARD_SWISH),
-    ("Gelu", {}, _gated(Op("Add", Op("Erf", _over("x", math.sqrt(2))), 1), 2)),
+    ("Gelu", {}, _ERF_GELU),
     ("Gelu", {"approximate": "tanh"}, TANH_GELU),
 ]
 
