@@ -4,7 +4,7 @@ python dev.py demo          install onnxfit, and convert a small example
 python dev.py test [ARGS]   run the tests; ARGS go to pytest
 python dev.py lint          run ruff, mypy and import-linter
 
-ONNXFIT_EXTRAS=tensorflow,openvino,webgpu installs those runtimes too, so that their tests run.
+ONNXFIT_EXTRAS=tensorflow,openvino,webgpu,transformers installs those too, so that their tests run.
 """
 
 import os

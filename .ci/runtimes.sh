@@ -40,6 +40,11 @@ python39() {
     "$1/bin/python" -m pip install --quiet --root-user-action ignore --only-binary :all: "${@:2}"
 }
 
+environment() {
+    python -m venv "$1"
+    "$1/bin/python" -m pip install --quiet --root-user-action ignore --only-binary :all: "${@:2}"
+}
+
 node_packages() {
     mkdir "$1"
     cp "$checkout/examples/node/package.json" "$1"
@@ -51,6 +56,11 @@ main() {
     debian libvulkan1 libusb-1.0-0 chromium strace qemu-user
     once lavapipe conda_forge 'mesa-lavapipe>=26' # Debian 12's own is too old for WebGPU.
     once myriad python39 openvino==2021.4.2 'numpy<1.20'
+    # Each of these holds runtimes that cannot share a folder with those of the others.
+    once newer environment onnxruntime==1.32.0 onnxruntime-qnn==2.9.0 opencv-python-headless==5.1.0.95 \
+        tensorrt-rtx-cu12-bindings==1.7.1.116 tensorrt-rtx-cu12-libs==1.7.1.116
+    once opencv4 environment opencv-python-headless==4.14.0.94
+    once ort16 python39 onnxruntime==1.16.0 'numpy<2'
     once dotnet conda_forge dotnet-sdk=10
     once node node_packages "$(cksum <"$checkout/examples/node/package.json")"
 }
@@ -60,5 +70,9 @@ unset onnxfit_checkout
 
 export VK_ICD_FILENAMES=$ONNXFIT_RUNTIMES/lavapipe/share/vulkan/icd.d/lvp_icd.$(uname -m).json
 export ONNXFIT_MYRIAD_PYTHON=$ONNXFIT_RUNTIMES/myriad/bin/python
+export ONNXFIT_QNN_PYTHON=$ONNXFIT_RUNTIMES/newer/bin/python
+export ONNXFIT_TENSORRT_PYTHON=$ONNXFIT_QNN_PYTHON ONNXFIT_OPENCV_PYTHON=$ONNXFIT_QNN_PYTHON
+export ONNXFIT_OPENCV4_PYTHON=$ONNXFIT_RUNTIMES/opencv4/bin/python
+export ONNXFIT_OLD_ORT_PYTHON=$ONNXFIT_RUNTIMES/ort16/bin/python
 export ONNXFIT_NODE_MODULES=$ONNXFIT_RUNTIMES/node/node_modules
 export DOTNET_ROOT=$ONNXFIT_RUNTIMES/dotnet/lib/dotnet

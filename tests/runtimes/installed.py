@@ -15,19 +15,31 @@ from onnxfit.targets import load_profile
 CHECKOUT = Path(__file__).parents[2]
 
 
-def myriad_python():
+PYTHONS = {
+    "myriad": "ONNXFIT_MYRIAD_PYTHON",
+    "qnn": "ONNXFIT_QNN_PYTHON",
+    "tensorrt": "ONNXFIT_TENSORRT_PYTHON",
+    "opencv": "ONNXFIT_OPENCV_PYTHON",
+    "opencv@4": "ONNXFIT_OPENCV4_PYTHON",
+    "cpu@1.16": "ONNXFIT_OLD_ORT_PYTHON",
+}
+
+
+def python(target):
     """Return the interpreter to pass as ``target_python``."""
-    python = os.environ.get("ONNXFIT_MYRIAD_PYTHON")
-    if not python:
-        pytest.skip("ONNXFIT_MYRIAD_PYTHON does not name a Python with OpenVINO 2021.4.2")
-    return python
+    variable = PYTHONS[target]
+    return os.environ.get(variable) or pytest.skip(f"{variable} names no Python for {target}")
+
+
+def myriad_python():
+    return python("myriad")
 
 
 @contextmanager
 def device(target, **options):
     """Open the real runtime of a built-in target."""
-    if target == "myriad":
-        options["target_python"] = myriad_python()
+    if target in PYTHONS:
+        options["target_python"] = python(target)
     with ExitStack() as cleanup:
         try:
             opened = open_device(load_profile(target), Options(**options), cleanup)

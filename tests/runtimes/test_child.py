@@ -50,7 +50,7 @@ def test_no_child_imports_from_the_current_folder(tmp_path, monkeypatch, has_emp
         monkeypatch.setenv("PYTHONPATH", with_empty_entry())
     onnxfit.convert(source, target="cpu", target_python=sys.executable)
     onnxfit.convert("counter.tflite")
-    assert ask_child("CPUExecutionProvider")
+    assert ask_child("CPUExecutionProvider", sys.executable)
     assert ran(tmp_path) == []
 
 

@@ -4,6 +4,7 @@ import sys
 import onnxruntime as ort
 import pytest
 
+from onnxfit.errors import UsageError
 from onnxfit.passes.legalize import misfits
 from onnxfit.passes.legalize.workarounds import WORKAROUNDS
 from onnxfit.passes.prepare import _TARGET_PASSES
@@ -12,6 +13,7 @@ from onnxfit.targets import BUILT_IN, installed, kernel_list, list_profiles, loa
 from onnxfit.targets import profile as names
 from onnxfit.targets.installed import InstalledKernels, kernels_from_records
 from onnxfit.targets.profile import MAIN, Kernel
+from tests.runtimes import installed as runtimes
 from tests.support import parse, proto
 from tests.targets.test_document import takes
 
@@ -73,7 +75,7 @@ def test_an_open_ended_kernel_serves_only_the_version_that_it_starts_at():
 def test_a_child_process_lists_the_same_kernels():
     provider = "CPUExecutionProvider"
 
-    listed = installed.ask_child(provider)
+    listed = installed.ask_child(provider, sys.executable)["kernels"]
 
     assert len(listed) == len(kernel_list.list_kernels(provider)) > 500
 
@@ -82,3 +84,24 @@ def test_the_stored_kernels_serve_where_the_provider_is_absent():
     stored = {("", "Add"): [Kernel()]}
 
     assert dict(InstalledKernels("AbsentExecutionProvider", stored)) == stored
+
+
+def test_every_release_since_1_16_has_a_profile():
+    newest = int(load_profile("cpu@1.32").release.partition(".")[2])
+    profiles = [load_profile(f"cpu@1.{minor}") for minor in range(16, newest + 1)]
+
+    assert [each.max_opset for each in profiles] == sorted(each.max_opset for each in profiles)
+    assert [takes(each, "Add", 14, T="uint8") for each in profiles].index(True) == 21 - 16
+    assert load_profile("CPU@1.16.3") is profiles[0]
+    with pytest.raises(UsageError, match=r"the releases of cpu are: 1\.16, 1\.17"):
+        load_profile("cpu@1.1")
+
+
+def test_the_profile_of_another_installation_is_that_of_its_release():
+    listed, stored = load_profile("cpu", runtimes.python("cpu@1.16")), load_profile("cpu@1.16")
+
+    assert (listed.max_opset, listed.max_ir_version, listed.is_verifier) == (19, 9, False)
+    assert listed.passes == stored.passes
+    assert dict(listed.operators) == {
+        k: v for k, v in stored.operators.items() if k in listed.operators
+    }

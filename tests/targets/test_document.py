@@ -9,6 +9,7 @@ from onnxfit.errors import InputError, UsageError
 from onnxfit.targets import BUILT_IN, Profile, load_profile, render_profile
 from onnxfit.targets.document import parse_profile
 from onnxfit.targets.profile import MAIN, NEWEST_OPSET, Kernel
+from tests.support import parse
 
 STORED = Path(__file__).with_name("data") / "format-1.toml"
 HEAD = 'format = 2\nname = "mine"\n'
@@ -63,6 +64,43 @@ def test_a_profile_may_list_only_what_is_missing():
     assert not takes(profile, "Erf", T="float")
 
 
+def test_a_profile_may_extend_a_built_in_one(tmp_path):
+    text = 'extends = "qnn"\nprovider_options = { soc_model = "57" }\n[operators]\nTanh = false'
+    (tmp_path / "phone.toml").write_text(HEAD + text)
+
+    profile = load_profile(tmp_path / "phone.toml")
+
+    assert profile.provider_options == {**load_profile("qnn").provider_options, "soc_model": "57"}
+    assert [takes(profile, name, T="float") for name in ("Tanh", "Relu")] == [False, True]
+    assert (profile.name, profile.max_rank) == ("mine", 5)
+
+
+@pytest.mark.parametrize(
+    ("entry", "fits"),
+    [
+        ("{ max_rank = 3 }", True),
+        ("{ max_rank = 2 }", False),
+        ("{ min_rank = 4 }", False),
+        ('{ values = { mode = ["edge", "reflect"], pads = { min = -1, max = 2 } } }', True),
+        ('{ values = { mode = ["constant"] } }', False),
+        ("{ values = { pads = { min = 0 } } }", False),
+        ("{ values = { constant_value = [0] } }", False),
+        ('{ constant = ["pads", "axes"] }', True),
+        ('{ constant = ["constant_value"] }', False),
+        ('{ same_type = ["T", "Tind"] }', False),
+    ],
+)
+def test_an_entry_may_limit_ranks_values_and_computed_inputs(entry, fits):
+    text = '(float[4,4,4] x, float v) => (float[4,4,5] y) { y = Pad<mode="edge">(x, p, v, a) }'
+    model = parse(text, {"p": [-1, 2], "a": [2]})
+    profile = parse_profile(f"{HEAD}[operators]\nPad = {entry}", "mine")
+
+    assert (
+        profile.takes(model, model.graph[0], {"T": "tensor(float)", "Tind": "tensor(int64)"})
+        == fits
+    )
+
+
 def test_a_profile_from_beside_a_newer_onnx_still_opens():
     profile = parse_profile(HEAD + "max_opset = 999\n[operators]\nFutureOperator = true", "mine")
 
@@ -86,6 +124,15 @@ def test_a_profile_from_beside_a_newer_onnx_still_opens():
         (HEAD + "workarounds = [1]", "workarounds: expected text"),
         (HEAD + "provider_options = { a = 1 }", "provider_options.a: expected text"),
         (HEAD + 'plugin = "antigravity"', "plugin: expected a package"),
+        (HEAD + 'extends = "tpu"', "extends: unknown target 'tpu'"),
+        (HEAD + "max_rank = -1", "max_rank: expected 1 or more"),
+        (HEAD + '[operators]\nConv = { constant = ["w"] }', "Conv.constant: unknown name 'w'"),
+        (HEAD + '[operators]\nPow = { same_type = "T" }', "Pow.same_type: expected a list"),
+        (
+            HEAD + "[operators]\nPad = { values = { mod = [1] } }",
+            "Pad.values: .* did you mean mode",
+        ),
+        (HEAD + "[operators]\nPad = { values = { pads = 0 } }", "Pad.values.pads: expected a list"),
         (HEAD + "operators = 3", "operators: expected a table"),
         (HEAD + '[operators]\nAdd = "flaot16"', "operators.Add: .* did you mean float16"),
         (HEAD + "[operators]\nAdd = 16", "operators.Add: expected true, false"),
@@ -104,9 +151,10 @@ def test_a_mistake_is_reported_by_its_key(text, message):
         parse_profile(text, "mine.toml")
 
 
-def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])  # PowerShell's > writes the second.
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = tmp_path / "mon profil é.TOML"
-    path.write_text(STORED.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    path.write_text(STORED.read_text("utf-8"), encoding, newline="\r\n")
 
     assert load_profile(path) == load_profile(STORED)
 
@@ -135,6 +183,11 @@ KERNELS = st.builds(
     st.dictionaries(st.sampled_from([MAIN, "T2"]), TYPES),
     st.integers(1, 13),
     st.none() | st.integers(13, 30),
+    st.integers(0, 4),
+    st.none() | st.integers(4, 8),
+    st.sampled_from([(), ("T1", "T2")]),
+    st.sampled_from([(), ("input",)]),
+    st.sampled_from([{}, {"to": [1, 2.5, "a"], "saturate": {"min": 0}}]),
 )
 
 

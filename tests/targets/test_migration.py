@@ -26,7 +26,7 @@ RELEASED = {
     | {"prefers_float32": True, "widens_float16": True},
     "cuda": ORT
     | {"provider": "CUDAExecutionProvider", "provider_options": {"use_tf32": "0"}}
-    | {"falls_back": True, "fuses_patterns": True},
+    | {"falls_back": True, "uses_tf32": True},
     "webgpu": ORT
     | {"provider": "WebGpuExecutionProvider", "plugin": "onnxruntime_ep_webgpu"}
     | {"runtime": "WebGPU", "narrow_sums": True, "falls_back": True}

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from onnxfit.errors import MissingRuntimeError, UsageError
+from dataclasses import replace
+
+from onnxfit.errors import MissingRuntimeError, RunnerError, UsageError
+from onnxfit.graph.names import name_of
+from onnxfit.graph.node_types import types_of
+from onnxfit.graph.schemas import schema_of
 from onnxfit.importers.source import Workspace
-from onnxfit.runtimes.devices import RUNNERS, Device, open_device
+from onnxfit.runtimes.devices import RUNNERS, Device, Refusal, open_device
 from onnxfit.targets import Profile
+from onnxfit.targets.profile import likeness
+
+_MOST_REFUSALS = 12
 
 
 def find_device(
@@ -25,3 +33,21 @@ def find_device(
             raise
         notes.append(f"Checked against the profile and the simulation only: {error}.")
         return None
+
+
+def named(refusal: Refusal, device: Device | None) -> tuple[str, object]:
+    """Return the name and the likeness of the node that a runtime refuses, if there is one."""
+    if device is None or (found := device.refused_node(refusal)) is None:
+        return "", None
+    model, node = found
+    return name_of(node), likeness(node, types_of(node, schema_of(model, node)))
+
+
+def without_refused(profile: Profile, refusal: Refusal, device: Device | None) -> Profile:
+    """Return a profile that lacks what the runtime has refused, so that it is lowered next time."""
+    name, kind = named(refusal, device)
+    if kind is None:
+        raise refusal
+    if kind in profile.refused or len(profile.refused) == _MOST_REFUSALS:
+        raise RunnerError(f"{refusal} The node that it refuses is {name!r}.")
+    return replace(profile, refused={**profile.refused, kind: str(refusal)})

@@ -5,7 +5,8 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from onnxfit.graph.scopes import all_values
+from onnxfit.graph.schemas import schema_of
+from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.graph.tensors import SparseTensor
 
 _CONSTANTS_APART_FROM_INPUTS, _SPARSE = 4, 6
@@ -25,3 +26,18 @@ def lowest_ir_version(model: ir.Model) -> int:
         next((v for v, last in _LAST_TYPES.items() if newest_type <= last), onnx.IR_VERSION)
     )
     return max(needs)
+
+
+def trim_imports(model: ir.Model) -> bool:
+    """Import no other domain than the nodes need, and ONNX's own at no later version."""
+    before, needed = dict(model.opset_imports), dict[str, int]()
+    for node in all_nodes(model.graph):
+        schema = schema_of(model, node) if node.domain == "ai.onnx.ml" else None
+        version = schema.since if schema else before.get(node.domain, 1)
+        needed[node.domain] = max(needed.get(node.domain, 1), version)
+    for domain in filter(None, before):
+        if domain in needed:
+            model.opset_imports[domain] = needed[domain]
+        else:
+            del model.opset_imports[domain]
+    return model.opset_imports != before

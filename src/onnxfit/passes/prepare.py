@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import onnx_ir as ir
 
-from onnxfit.errors import UsageError
+from onnxfit.errors import UnsupportedError, UsageError
+from onnxfit.graph.clone import clone
 from onnxfit.graph.floats import FLOAT, NARROW, PRECISIONS, narrow_compute_type, tensor_type, widen
+from onnxfit.graph.ir_version import trim_imports
+from onnxfit.graph.schemas import find_schema
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.options import Options
 from onnxfit.passes.legalize import legalize, misfits
 from onnxfit.passes.legalize.opsets import move_to_opset
-from onnxfit.passes.manager import Context, Pass, PassList, run_passes
+from onnxfit.passes.manager import Context, Pass, PassList, edit, run_passes
 from onnxfit.passes.simplify.passes import SIMPLIFY, SIMPLIFY_LOWERED
 from onnxfit.passes.simplify.resize import opset_for_resizes
 from onnxfit.precision.slots import Slots, narrow_slots
@@ -29,12 +34,16 @@ _BFLOAT16_OPSETS = (13, 14, 16, 22)
 
 def prepare(model: ir.Model, context: Context) -> None:
     """Run every pass on a model, in place."""
+    fit = Pass("legalize", _legalize, is_optional=False)
     steps: list[Pass | PassList] = [
         Pass("widen", _widen, is_optional=False),
         Pass("choose-opset", _choose_opset, is_optional=False),
         SIMPLIFY,
         Pass("opset-for-resizes", _raise_opset_for_resizes, then=SIMPLIFY),
-        Pass("legalize", _legalize, is_optional=False, then=SIMPLIFY_LOWERED),
+        Pass("opset-for-device", _choose_opset_for_device, then=SIMPLIFY_LOWERED),
+        Pass("trim-imports", edit(trim_imports)),
+        # Twice, since simplifying may bring back what the target lacks.
+        replace(fit, then=PassList([*SIMPLIFY_LOWERED.steps, fit])),
         # Last, since simplifying would undo some of it.
         *(resolve_name(_TARGET_PASSES[name]) for name in context.profile.passes),
     ]
@@ -73,7 +82,18 @@ def _choose_opset(model: ir.Model, context: Context) -> bool:
         move_to_opset(model, newest)
     elif context.dtype == ir.DataType.BFLOAT16:
         context.notes += _raise_opset_for_bfloat16(model, context.profile)
+    elif (present or 0) < (best := context.profile.best_opset) and _can_move(model, best):
+        context.notes.append(f"Moved to opset {best}, which suits {context.profile.name} best.")
+        move_to_opset(model, best)
     return model.opset_imports.get("") != present
+
+
+def _can_move(model: ir.Model, opset: int) -> bool:
+    try:
+        move_to_opset(clone(model), opset)
+    except UnsupportedError:
+        return False
+    return True
 
 
 def _raise_opset_for_resizes(model: ir.Model, context: Context) -> bool:
@@ -85,9 +105,34 @@ def _raise_opset_for_resizes(model: ir.Model, context: Context) -> bool:
     return True
 
 
+def _choose_opset_for_device(model: ir.Model, context: Context) -> bool:
+    """A provider's kernels lag behind ONNX, and a node of a newer version falls to the CPU."""
+    profile, present = context.profile, model.opset_imports[""]
+    if context.options.opset is not None or not profile.falls_back:
+        return False
+    counts = Counter(node.op_type for node in all_nodes(model.graph) if not node.domain)
+
+    def on_device(opset: int) -> int:
+        existing = (op_type for op_type in counts if find_schema("", op_type, opset))
+        return sum(counts[op] for op in existing if profile.accepts("", op, opset, {}))
+
+    opsets = range(profile.min_opset, profile.max_opset + 1)
+    nearest_first = sorted(opsets, key=lambda opset: abs(opset - present))
+    for opset in sorted(nearest_first, key=on_device, reverse=True):
+        if on_device(opset) <= on_device(nearest_first[0]):
+            break
+        if not _can_move(model, opset):
+            continue
+        move_to_opset(model, opset)
+        why = f"where {profile.name} has kernels for more of its nodes"
+        context.notes.append(f"Moved from opset {present} to {opset}, {why}.")
+        return True
+    return False
+
+
 def _legalize(model: ir.Model, context: Context) -> bool:
     changes = legalize(model, context.profile, planned=context.dtype in NARROW)
-    context.notes += changes
+    context.notes += [change for change in changes if change not in context.notes]
     return bool(changes)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.graph.floats import FLOAT, is_opaque, tensor_type
+from onnxfit.graph.groups import is_grouped
 from onnxfit.graph.kinds import MEASURERS, RANDOM
 from onnxfit.graph.schemas import Slot, schema_of, type_string
 from onnxfit.graph.scopes import subgraphs
@@ -59,6 +60,8 @@ def narrow_slots(
         return "its types are not known to be free, so it stays as it is"
     if any(tensor_type(value) is None for value in floats):
         return "it works on sequences or optionals, which cannot be cast"
+    if profile.rounds_float32 and is_grouped(node):
+        return "it is quantised, so the device computes it in integers"
     if node.op_type in RANDOM:
         return "it draws random numbers, whose values depend on their type"
     if node.op_type == "EyeLike" or (node.op_type != "ConstantOfShape" and _holds_tensor(node)):
@@ -79,7 +82,7 @@ def narrow_slots(
     if not free:
         return f"it has no {dtype.name.lower()} form at opset {opset}"
     for chosen in (free, free[:1]):
-        if profile.accepts(node.domain, node.op_type, opset, types | dict.fromkeys(chosen, narrow)):
+        if profile.takes(model, node, types | dict.fromkeys(chosen, narrow)):
             return Slots(
                 frozenset(i for i, slot in inputs.items() if slot.parameter in chosen),
                 frozenset(

@@ -6,15 +6,15 @@ import difflib
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import fields
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import fields, replace
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from onnxfit.errors import InputError
-from onnxfit.graph.schemas import type_string
+from onnxfit.graph.schemas import find_schema, type_string
 from onnxfit.targets import profile as known
 from onnxfit.targets.migration import from_format_1
 from onnxfit.targets.profile import MAIN, NEWEST_OPSET, OLDEST_OPSET, Kernel, Operators, Profile
@@ -29,6 +29,7 @@ _SETTINGS = {
 }
 _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false"}
 _KINDS |= {list: "a list", dict: "a table"}
+_BOUNDS, _LISTS = ("since", "until", "min_rank", "max_rank"), ("same_type", "constant")
 _GROUPS = {
     "signed": ("int8", "int16", "int32", "int64"),
     "unsigned": ("uint8", "uint16", "uint32", "uint64"),
@@ -45,8 +46,14 @@ class _Mistake(Exception):
         super().__init__(f"{key}: {problem}")
 
 
-def parse_profile(text: str, origin: str, *, check_operators: bool = True) -> Profile:
-    """Read a profile. ``origin`` names it in messages.
+def parse_profile(
+    text: str,
+    origin: str,
+    *,
+    bases: Callable[[str], Profile | None] = lambda _: None,
+    check_operators: bool = True,
+) -> Profile:
+    """Read a profile. ``origin`` names it in messages, and ``bases`` finds one that it extends.
 
     Checking operators against their schemas takes time, which the built-in profiles need not spend.
     """
@@ -57,10 +64,13 @@ def parse_profile(text: str, origin: str, *, check_operators: bool = True) -> Pr
         tables: dict[str, Any] = {
             key: document.pop(key) for key in ("operators", "domains") if key in document
         }
-        operators = _operators(tables, check_operators)
-        return Profile(
-            **{"accepts_unlisted": not tables, **_settings(document)}, operators=operators
-        )
+        base: Profile | None = Profile("", accepts_unlisted=not tables)
+        if (name := document.pop("extends", None)) is not None:
+            base = bases(_expect("extends", name, str))
+        if base is None:
+            raise _Mistake("extends", f"unknown target {name!r}; onnxfit targets lists them")
+        operators = {**base.operators, **_operators(tables, check_operators)}
+        return _completed(replace(base, **_settings(document, base), operators=operators))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{origin} is not a profile in TOML: {error}") from None
     except _Mistake as mistake:
@@ -75,33 +85,44 @@ def _format(version: Any) -> int:
     return int(version)
 
 
-def _settings(settings: dict[str, Any]) -> dict[str, Any]:
+def _settings(settings: dict[str, Any], base: Profile) -> dict[str, Any]:
     for key, value in settings.items():
         if key not in _SETTINGS:
-            raise _Mistake(key, _unknown("key", key, [*_SETTINGS, "operators", "domains"]))
-        _expect(key, value, _SETTINGS[key])
+            keys = [*_SETTINGS, "extends", "operators", "domains"]
+            raise _Mistake(key, _unknown("key", key, keys))
+        if isinstance(_expect(key, value, _SETTINGS[key]), list):
+            settings[key] = _names(key, value)
+        elif isinstance(value, dict):
+            given = {name: _expect(f"{key}.{name}", each, str) for name, each in value.items()}
+            settings[key] = {**getattr(base, key), **given}
+        elif type(value) is int and value:
+            _count(key, value)
     if not settings.get("name"):
         raise _Mistake("name", "missing")
-    if (runner := settings.get("runner", "")) not in ("", *known.RUNNERS):
-        raise _Mistake("runner", _unknown("runner", runner, known.RUNNERS))
+    return settings
+
+
+def _completed(profile: Profile) -> Profile:
+    if profile.runner not in ("", *known.RUNNERS):
+        raise _Mistake("runner", _unknown("runner", profile.runner, known.RUNNERS))
     for key, choices in (("passes", known.PASSES), ("workarounds", known.WORKAROUNDS)):
-        settings[key] = tuple(_expect(key, name, str) for name in settings.get(key, ()))
-        if wrong := [name for name in settings[key] if name not in choices]:
+        if wrong := [name for name in getattr(profile, key) if name not in choices]:
             raise _Mistake(key, _unknown("name", wrong[0], choices))
-    for key, value in settings.get("provider_options", {}).items():
-        _expect(f"provider_options.{key}", value, str)
-    if not re.fullmatch(r"(onnxruntime_\w+)?", settings.get("plugin", "")):  # It gets imported.
+    if not re.fullmatch(r"(onnxruntime_\w+)?", profile.plugin):  # It gets imported.
         raise _Mistake("plugin", "expected a package whose name starts with onnxruntime_")
-    if runner == "onnxruntime" and not settings.get("provider"):
+    if profile.runner == "onnxruntime" and not profile.provider:
         raise _Mistake("provider", 'missing; name one, such as "CPUExecutionProvider"')
     # A profile written beside a newer onnx still opens.
-    settings["max_opset"] = min(settings.get("max_opset", NEWEST_OPSET), NEWEST_OPSET)
-    settings["min_opset"] = max(settings.get("min_opset", OLDEST_OPSET), OLDEST_OPSET)
-    if settings["max_opset"] < OLDEST_OPSET:
+    oldest, newest = max(profile.min_opset, OLDEST_OPSET), min(profile.max_opset, NEWEST_OPSET)
+    if newest < OLDEST_OPSET:
         raise _Mistake("max_opset", f"onnxfit writes no opset below {OLDEST_OPSET}")
-    if settings["min_opset"] > settings["max_opset"]:
-        raise _Mistake("min_opset", f"is above max_opset, {settings['max_opset']}")
-    return settings
+    if oldest > newest:
+        raise _Mistake("min_opset", f"is above max_opset, {newest}")
+    return replace(profile, min_opset=oldest, max_opset=newest)
+
+
+def _names(key: str, names: Any) -> tuple[str, ...]:
+    return tuple(_expect(key, name, str) for name in _expect(key, names, list))
 
 
 def _operators(tables: Mapping[str, Any], check: bool) -> Operators:
@@ -130,7 +151,9 @@ def _kernel(key: str, entry: Any) -> Kernel:
         return Kernel({MAIN: _types(key, entry)})
     if not isinstance(entry, dict):
         raise _Mistake(key, f'expected true, false, "TYPES", a table or a list, not {entry!r}')
-    bounds = {k: _count(f"{key}.{k}", entry.pop(k)) for k in ("since", "until") if k in entry}
+    bounds: dict[str, Any] = {k: _count(f"{key}.{k}", entry.pop(k)) for k in _BOUNDS if k in entry}
+    bounds |= {k: _names(f"{key}.{k}", entry.pop(k)) for k in _LISTS if k in entry}
+    bounds["values"] = _values(f"{key}.values", entry.pop("values", {}))
     if bounds.get("since", 0) > bounds.get("until", float("inf")):
         raise _Mistake(f"{key}.since", f"is above until, {bounds['until']}")
     if key.startswith("domains") and not all(isinstance(words, str) for words in entry.values()):
@@ -140,6 +163,17 @@ def _kernel(key: str, entry: Any) -> Kernel:
         for name, words in entry.items()
     }
     return Kernel(types, **bounds)
+
+
+def _values(key: str, table: Any) -> Any:
+    for name, choices in _expect(key, table, dict).items():
+        is_list = isinstance(choices, list) and all(type(c) in (int, float, str) for c in choices)
+        is_range = isinstance(choices, dict) and all(
+            end in ("min", "max") and type(limit) in (int, float) for end, limit in choices.items()
+        )
+        if not is_list and not is_range:
+            raise _Mistake(f"{key}.{name}", "expected a list, or a table of min and max")
+    return table
 
 
 def _types(key: str, words: Any) -> frozenset[str]:
@@ -162,16 +196,19 @@ def _check_operator(key: str, op_type: str, kernels: Iterable[Kernel]) -> None:
     standard = [
         kernel for kernel in kernels if onnx.defs.has(op_type, kernel.until or NEWEST_OPSET)
     ]
-    if named := {name for kernel in standard for name in kernel.types if name != MAIN}:
-        parameters = {
-            constraint.type_param_str
-            for opset in range(1, NEWEST_OPSET + 1)
-            if onnx.defs.has(op_type, opset)
-            for constraint in onnx.defs.get_schema(op_type, opset).type_constraints
-        }
-        if wrong := sorted(named - parameters):
-            choices = ["since", "until", "types", *sorted(parameters)]
-            raise _Mistake(f"{key}.{wrong[0]}", _unknown("key", wrong[0], choices))
+    named = {("key", name, name) for kernel in standard for name in kernel.types if name != MAIN}
+    for key_name in (*_LISTS, "values"):
+        named |= {("name", key_name, n) for kernel in standard for n in getattr(kernel, key_name)}
+    opsets = range(1, NEWEST_OPSET + 1) if named else ()
+    schemas = [schema for opset in opsets if (schema := find_schema("", op_type, opset))]
+    parameters = sorted({slot.parameter for s in schemas for slot in (*s.inputs, *s.outputs)})
+    inputs = sorted({slot.name for schema in schemas for slot in schema.inputs})
+    attributes = sorted({name for schema in schemas for name in schema.attributes})
+    lists = {"same_type": parameters, "constant": inputs, "values": attributes + inputs}
+    for what, place, name in sorted(named):
+        choices = lists.get(place, ["types", *_BOUNDS, *lists, *parameters])
+        if name not in choices:
+            raise _Mistake(f"{key}.{place}", _unknown(what, name, choices))
 
 
 def _expect(key: str, value: Any, kind: type) -> Any:
@@ -195,7 +232,9 @@ def _unknown(what: str, word: str, choices: Collection[str]) -> str:
 def render_profile(profile: Profile) -> str:
     """Write a profile as ``parse_profile`` reads it."""
     lines = [f"format = {FORMAT}"]
-    lines += [f"{key} = {_literal(v)}" for key in _SETTINGS if (v := getattr(profile, key)) != ""]
+    for key, kind in _SETTINGS.items():
+        if (value := getattr(profile, key)) or kind is bool:
+            lines.append(f"{key} = {_literal(value)}")
     section = None
     for domain, op_type in sorted(profile.operators):
         if domain != section:
@@ -209,8 +248,9 @@ def render_profile(profile: Profile) -> str:
 
 
 def _entry(kernel: Kernel) -> str:
-    bounds = {"since": kernel.since if kernel.since > 1 else None, "until": kernel.until}
-    pairs: dict[str, object] = {key: value for key, value in bounds.items() if value is not None}
+    plain = Kernel()
+    given = {key: getattr(kernel, key) for key in (*_BOUNDS, *_LISTS, "values")}
+    pairs = {key: value for key, value in given.items() if value != getattr(plain, key)}
     pairs |= {parameter or "types": type_words(names) for parameter, names in kernel.types.items()}
     return _literal(pairs.get("types", True) if pairs.keys() <= {"types"} else pairs)
 

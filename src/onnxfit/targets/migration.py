@@ -5,7 +5,10 @@ from typing import Any
 # Format 1 left these to the name of the provider or the runner.
 _IMPLIED: dict[object, dict[str, Any]] = {
     "CPUExecutionProvider": {"passes": ["ort-cpu"], "widens_float16": True, "is_verifier": True},
-    "CUDAExecutionProvider": {"fuses_patterns": True, "provider_options": {"use_tf32": "0"}},
+    "CUDAExecutionProvider": {
+        "uses_tf32": True,
+        "provider_options": {"use_tf32": "0"},
+    },
     "WebGpuExecutionProvider": {"plugin": "onnxruntime_ep_webgpu"},
 }
 _WEBGPU = {"runner": "onnxruntime", "runtime": "WebGPU", "provider": "WebGpuExecutionProvider"}

@@ -17,8 +17,10 @@ from onnxfit.files.onnx_reader import read_onnx
 from onnxfit.files.onnx_writer import write_onnx
 from onnxfit.files.skeleton import Skeleton
 from onnxfit.graph.floats import narrow_compute_type
+from onnxfit.graph.groups import is_grouped
+from onnxfit.graph.kinds import PRODUCTS
 from onnxfit.graph.normalize import normalize
-from onnxfit.graph.shapes import static_shape
+from onnxfit.graph.shapes import infer_shapes, static_shape
 from onnxfit.options import Evidence, listing
 from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.devices import Device, Loaded
@@ -27,7 +29,9 @@ from onnxfit.targets import Profile
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.judge import judge, judge_loosely
+from onnxfit.verify.simulate import simulate
 from onnxfit.verify.standard import Standard
+from onnxfit.verify.tf32 import float32_products, round_to_tf32
 
 _LARGEST_OPTIMISED = 64 << 20
 """Optimising copies every weight, and widens the narrow ones, so a larger file runs as written."""
@@ -89,6 +93,8 @@ class Examiner:
             found.evidence = "ran"
         if self.device is not None and not self.harness.unrunnable:
             self._on_device(self.device, stored, found)
+        if self.profile.uses_tf32 and found.worst.excess <= 1:
+            self._under_tf32(stored, found)
         self._weigh_gaps(found)
         return found
 
@@ -113,7 +119,7 @@ class Examiner:
         rounds, verdicts = self._rounds(model), []
         plain = self.harness.on_cpu(model, "ONNX Runtime")
         if rounds:
-            plain = self.harness.simulated(model, rounds_float32=self.profile.rounds_float32)
+            plain = self.harness.simulated(model, rounds_float32=self._rounds_float32(model))
         if noise is not None:
             title = f"{plain.title}, without the rounding of activations"
             verdicts.append(judge(tight, replace(plain, title=title, is_thorough=True)))
@@ -148,7 +154,12 @@ class Examiner:
         )
 
     def _rounds(self, model: ir.Model) -> bool:
-        return self.profile.rounds_float32 or narrow_compute_type(model) is not None
+        return self._rounds_float32(model) or narrow_compute_type(model) is not None
+
+    def _rounds_float32(self, model: ir.Model) -> bool:
+        """In a quantised model, float32 stands for what the device computes in integers."""
+        products = (node for node in model.graph if node.op_type in PRODUCTS)
+        return self.profile.rounds_float32 and not any(map(is_grouped, products))
 
     def _weigh_gaps(self, found: Examination) -> None:
         """Lower the evidence by what was not compared."""
@@ -172,7 +183,8 @@ class Examiner:
             found.evidence = "partial"
 
     def _on_device(self, device: Device, stored: Stored, found: Examination) -> None:
-        with device.load(stored.for_device) as loaded:
+        example = next(iter(self.harness.samples[0].steps()))
+        with device.load(stored.for_device, example) as loaded:
             found.notes += loaded.notes
             found.device_share = loaded.device_share
             if not loaded.runs:
@@ -181,10 +193,11 @@ class Examiner:
                 return
 
             @contextmanager
-            def load_copy(model: ir.Model) -> Iterator[Session]:
+            def load_copy(model: ir.Model, with_defaults: bool = False) -> Iterator[Session]:
+                infer_shapes(model)  # Some runtimes want a shape for each output that was added.
                 with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
                     path, *_ = write_onnx(model, Path(folder, "model.onnx"))
-                    with device.load(path) as session:
+                    with device.load(path, example, with_defaults=with_defaults) as session:
                         yield session
 
             @contextmanager
@@ -193,11 +206,38 @@ class Examiner:
 
             subject = Subject(device.title, stored.model, load_copy, already_loaded, is_device=True)
             verdict = self._directly(subject)
+        if device.defaults_differ and verdict.excess <= 1:
+            as_default = partial(device.load, stored.for_device, example, with_defaults=True)
+            unhinted = replace(
+                subject, load=partial(load_copy, with_defaults=True), load_file=as_default
+            )
+            self._note_defaults(f"With {device.title}'s default settings the", unhinted, found)
         found.verdicts.append(replace(verdict, subject=subject.running(stored.model)))
         if loaded.does_the_work:
             found.evidence = "ran"
         else:
             found.notes.append(f"{device.title} left the model's work to the CPU.")
+
+    def _under_tf32(self, stored: Stored, found: Examination) -> None:
+        model = stored.model
+        # A large model that is float32 throughout is not worth a run to learn that TF32 moves it.
+        if (products := float32_products(model)) and (
+            self._rounds(model) or stored.size <= _LARGEST_OPTIMISED
+        ):
+
+            def transform(copy: ir.Model) -> None:
+                simulate(copy)
+                round_to_tf32(copy, products)
+
+            subject = replace(self.harness.simulated(model), transform=transform)
+            self._note_defaults("With TF32, its default, the simulated", subject, found)
+
+    def _note_defaults(self, opening: str, subject: Subject, found: Examination) -> None:
+        """No file can turn these settings off, so say what they would cost."""
+        verdict = self._directly(subject)
+        error = max((finding.measure.error for finding in verdict.findings.values()), default=0.0)
+        where = "within" if verdict.excess <= 1 else "out of"
+        found.notes.append(f"{opening} error is {error:.1e}, which is {where} tolerance.")
 
     def _compare_shapes(self, device: Device, loaded: Loaded) -> None:
         """A compiler can accept a model and misread it, which shows in the shapes that it finds."""

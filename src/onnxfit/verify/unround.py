@@ -30,6 +30,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul")
 _SCALING = ("Add", "Sub", "Mul", "Div", "Clip", "Max", "Min")
 _QUANTIZING = INTEGER_PRODUCTS | {"MatMulNBits", "Round", "Floor"}
 _BYTE_STEPS = 127.0
+_SPANS = (15, 255, 65535)
 
 
 @dataclass
@@ -70,6 +71,8 @@ class _Lifter:
         self._model, self.found = model, Rounding()
         self._varying = {port for graph in all_graphs(model.graph) for port in fed_inputs(graph)}
         self._dequantized: set[ir.Value | None] = set()
+        self._float_steps: set[ir.Value | None] = set()
+        """The steps of quantisers that are spelt out."""
         self.steps: dict[ir.Value | None, ir.Value] = {}
         self.zero_points: dict[ir.Value | None, float] = {}
         self._grid = ir.Value(name=GRID, type=ir.TensorType(FLOAT), shape=ir.Shape([]))
@@ -93,12 +96,13 @@ class _Lifter:
 
     def replace(
         self, b: Builder, old: ir.Value, new: ir.Value, dtype: ir.DataType | None = None
-    ) -> None:
+    ) -> ir.Value:
         new = b.Cast(new, to=dtype or old.dtype or FLOAT)
         new.shape, self.found.is_present = old.shape, True
         interpose(old, lambda _: new)
         self._varying.add(new)
         self._dequantized.update([new] if old in self._dequantized else ())
+        return new
 
     def _lift(self, b: Builder, node: ir.Node) -> None:
         kind, x, result = node.op_type, operand(node, 0), node.outputs[0]
@@ -119,7 +123,11 @@ class _Lifter:
             self._fused(b, node)
         elif kind in ("Round", "Floor") and _is_on_grid(node):
             value = b.cast(x, FLOAT) if kind == "Round" else b.Sub(b.cast(x, FLOAT), 0.5)
-            self.replace(b, result, self._rounded(b, value))
+            self._float_steps.add(self.replace(b, result, self._rounded(b, value)))
+        elif x in self._float_steps and kind in ("ArgMax", "ArgMin"):
+            _centre(b, node)
+        elif self._float_steps.intersection(node.inputs) and kind in (*_KEEP_STEPS, "Add"):
+            self._float_steps.update(node.outputs)
         elif _casts_to_steps(node):
             self.steps[result] = self._rounded(b, b.cast(x, FLOAT))
         elif kind == "Cast" and is_lifted and result.dtype in FLOATS:
@@ -168,6 +176,8 @@ class _Lifter:
             copy.resize_inputs(max(3, len(copy.inputs)))
             copy.replace_input_with(2, b.const(-zero))
         owner(node).insert_before(node, copy)
+        if node.op_type in ("ArgMax", "ArgMin"):
+            _centre(Builder(self._model, before=copy), copy)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.shape = old.shape
             if old.dtype == data.dtype:
@@ -270,6 +280,14 @@ def _along(b: Builder, parameter: ir.Value | None, data: ir.Value, axis: int) ->
     return b.Reshape(floats, [-1, *[1] * (count - 1 - axis % count)])
 
 
+def _centre(b: Builder, ranking: ir.Node) -> None:
+    """What enters a ranking is compared, and steps may count from any zero point."""
+    steps = ranking.inputs[0]
+    ranking.replace_input_with(
+        0, b.Sub(steps, b.ReduceMean(steps, axes=[attribute(ranking, "axis", 0)]))
+    )
+
+
 def _wrapped(b: Builder, steps: ir.Value, result: ir.Value) -> ir.Value:
     """Wrap around as a small integer does, by which int8 and uint8 turn into each other."""
     dtype = result.dtype
@@ -293,7 +311,19 @@ def _is_on_grid(node: ir.Node) -> bool:
     is_stored = bool(users) and all(map(_casts_to_steps, users))
     kinds = {each.op_type for each in (*before, *after)}
     is_scaled_back = any(each.op_type in ("Mul", "Div") for each in after)
-    return bool(kinds & {"Clip", "Max", "Min"}) and (is_stored or is_scaled_back)
+    is_index = any(user.op_type == "Cast" for user in users)
+    is_clipped = bool(kinds & {"Clip", "Max", "Min"})
+    return is_clipped and (is_stored or is_scaled_back or (_spans_a_type(after) and not is_index))
+
+
+def _spans_a_type(nodes: Sequence[ir.Node]) -> bool:
+    """Steps may be moved about as floats before they are scaled back."""
+    limits = (
+        [attribute(node, name, scalar(operand(node, at))) for at, name in ((1, "min"), (2, "max"))]
+        for node in nodes
+        if node.op_type == "Clip"
+    )
+    return any(None not in (low, high) and high - low in _SPANS for low, high in limits)
 
 
 def _scalings(node: ir.Node, *, forwards: bool) -> list[ir.Node]:

@@ -1,5 +1,7 @@
 """Each lowering by itself, against ONNX's own cases and against ONNX Runtime on awkward values."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -11,6 +13,8 @@ from onnxfit.graph.edit import is_used, remove_unused, replace_node
 from onnxfit.passes.legalize.functions import expand_function
 from onnxfit.passes.legalize.lowerings import LOWERINGS
 from onnxfit.passes.legalize.lowerings.arithmetic import extreme_by_wrapping, extreme_of_complement
+from onnxfit.passes.legalize.lowerings.movement import crop_by_slicing
+from onnxfit.passes.legalize.lowerings.registry import ERRORS
 from onnxfit.passes.legalize.opsets import move_to_opset
 from tests.passes.legalize.operator_cases import NO_KERNEL, cases
 from tests.support import assert_valid, normal, op_counts, parse, run
@@ -50,7 +54,8 @@ def test_a_lowering_passes_its_operator_s_cases(op_type, lowering):
             faults[case.name] = fault
 
     assert {name: fault for name, fault in faults.items() if fault} == {}
-    assert faults or lowering is extreme_of_complement
+    # Those have tests of their own.
+    assert faults or lowering is extreme_of_complement or "ranks" in lowering.__module__
 
 
 @pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin"])
@@ -177,3 +182,32 @@ def test_einsum_becomes_matrix_products(equation):
 
     assert lower(model, LOWERINGS["Einsum"][0])
     np.testing.assert_allclose(run(model, feed)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "exact"), [("Sin", np.sin), ("Cos", np.cos), ("Erf", np.vectorize(math.erf))]
+)
+def test_an_approximation_is_as_near_as_it_says(op_type, exact):
+    x = np.concatenate([np.linspace(-7, 7, 20001), np.linspace(-3000, 3000, 20001)], dtype="f")
+    model, (lowering,) = (
+        parse(f"(float[n] x) => (float[n] y) {{ y = {op_type}(x) }}"),
+        [each for each in LOWERINGS[op_type] if ERRORS[each]],
+    )
+
+    assert lower(model, lowering)
+    assert np.abs(run(model, {"x": x})[0] - exact(x.astype(float))).max() <= ERRORS[lowering]
+
+
+@given(
+    pads=st.lists(st.integers(-2, 2), min_size=4, max_size=4).filter(lambda pads: min(pads) < 0),
+    mode=st.sampled_from(["constant", "edge", "reflect"]),
+    opset=st.sampled_from([10, 13]),
+)
+def test_negative_padding_crops_at_any_size(pads, mode, opset):
+    node = f'Pad<mode="{mode}", pads={pads}>(x)' if opset < 11 else f'Pad<mode="{mode}">(x, p)'
+    model = parse(f"(float[h, w] x) => (float[?, ?] y) {{ y = {node} }}", {"p": pads}, opset)
+    feeds = [{"x": normal(8, 9)}, {"x": normal(20, 7)}]
+    expected = [run(model, feed) for feed in feeds]
+
+    assert lower(model, crop_by_slicing)
+    np.testing.assert_equal([run(model, feed) for feed in feeds], expected)

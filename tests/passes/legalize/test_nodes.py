@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnxfit.errors import UnsupportedError
+from onnxfit.graph.groups import is_grouped
 from onnxfit.passes.legalize import legalize, misfits
 from onnxfit.passes.legalize.integer_ranges import Ranges
 from onnxfit.targets import load_profile
@@ -168,14 +169,14 @@ def test_a_scan_is_unrolled_with_its_axes_directions_and_captures():
 def test_one_error_lists_every_node_and_names_the_flag_for_dynamic_shapes():
     model = parse(
         """(float[n] x) => (float[n] y)
-        { [first] a = Sin(x)  [second] b = Sin(a)  [third] y = Cos(b) }""",
+        { [first] a = Asin(x)  [second] b = Asin(a)  [third] y = Acos(b) }""",
         opset=13,
     )
 
     with pytest.raises(UnsupportedError) as refusal:
         legalize(model, load_profile("myriad"))
 
-    for line in ("--shape x=SIZE", "first, second: myriad lacks Sin", "third: myriad lacks Cos"):
+    for line in ("--shape x=SIZE", "first, second: myriad lacks Asin", "third: myriad lacks Acos"):
         assert line in str(refusal.value)
 
 
@@ -242,3 +243,28 @@ def test_negative_indices_are_counted_from_the_front_where_they_must_be():
     model.graph.outputs[0] = first
     assert run(model, feed)[0].tolist() == [0, 4]
     assert second.const_value.numpy() == 2
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Clip(q, low, high)",
+        "y = Pad(q, pads)",
+        "y = Concat<axis=0>(q, q)",
+        "y, rest = Split(q, sizes)",
+        "d = DequantizeLinear(q, step, zero)  c = Clip(d, least, most)"
+        " y = QuantizeLinear(c, step, low)",
+    ],
+)
+def test_bytes_are_put_between_quantisers_with_their_own_grid(nodes):
+    text = f"(float[6] x) => (int8[?] y) {{ q = QuantizeLinear(x, step, zero)  {nodes} }}"
+    weights = {"step": np.float32(0.02), "zero": np.int8(9), "low": np.int8(-20), "pads": [1, 2]}
+    weights |= {"high": np.int8(40), "sizes": [2, 4]}
+    weights |= {"least": np.float32(-0.31), "most": np.float32(0.47)}
+
+    model, _ = fitted(text, load_profile("qnn"), {"x": normal(6)}, weights)
+
+    assert all(map(is_grouped, model.graph))
+    assert "Clip" not in op_counts(model)
+    scales = [node.inputs[1] for node in model.graph if node.op_type.endswith("Linear")]
+    assert {scale.const_value.numpy().item() for scale in scales} == {np.float32(0.02).item()}

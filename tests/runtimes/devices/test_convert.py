@@ -149,3 +149,60 @@ def test_ran_is_claimed_only_for_what_the_provider_ran(saved):
     half = saved("(float[2, 2] x) => (float y) { t = Tanh(x) y = Det(t) }")
     result = onnxfit.convert(half, target="webgpu")
     assert (result.evidence, result.device_share) == ("ran", 0.5)
+
+
+def test_openvino_is_also_run_with_its_default_settings(saved):
+    with installed.device("openvino") as device:
+        differs = device.defaults_differ
+
+    result = onnxfit.convert(saved(LAYERS, WEIGHTS), target="openvino", data=FEED)
+
+    assert any("default settings the error" in n and "out of" in n for n in result.notes) == differs
+
+
+@pytest.mark.parametrize(("options", "verdict"), [({}, "out of"), ({"tolerance": 0.01}, "within")])
+def test_tf32_is_simulated(saved, options, verdict):
+    result = onnxfit.convert(saved(LAYERS, WEIGHTS), target="cuda", data=FEED, **options)
+
+    (note,) = (note for note in result.notes if note.startswith("With TF32"))
+    rounded = {k: v.astype(np.float16).astype(np.float32) for k, v in (FEED | WEIGHTS).items()}
+    hidden = (rounded["x"] @ rounded["a"]).clip(0).astype(np.float16).astype(np.float32)
+    exact = (FEED["x"] @ WEIGHTS["a"]).clip(0) @ WEIGHTS["b"]
+    assert f"{relative_error(hidden @ rounded['b'], exact):.1e}, which is {verdict}" in note
+
+
+@pytest.mark.parametrize("target", ["webgpu", "cuda"])
+def test_the_opset_is_one_that_keeps_the_nodes_on_the_device(target, saved):
+    text = """(float[1, 4, 8, 8] x) => (float[1, 4, 8, 8] y) {
+        small = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+        y = ConvTranspose<strides=[2, 2]>(small, w) }"""
+    source = saved(text, {"w": normal(4, 4, 2, 2)}, opset=22)
+    if target == "webgpu":
+        installed.require(target)
+
+    result = onnxfit.convert(source, target=target)
+
+    assert result.opset == 21
+    assert result.device_share in (1, None)
+    assert onnxfit.convert(source, target=target, opset=22, verify=False).opset == 22
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = ScatterND(x, places, updates)",
+        "p = Pad(x, crop)  y = Pad(p, fill)",
+        "s = Sin(x)  c = Cos(x)  y = Add(s, c)",
+    ],
+)
+def test_myriad_gets_what_it_has_no_layer_for(nodes, saved):
+    weights = {"places": [[0, 2], [0, -4]], "updates": normal(2, 6, 6)}
+    weights |= {"crop": [0, 0, -1, 1, 0, 0, 0, -2], "fill": [0, 0, 1, 0, 0, 0, 0, 1]}
+    source = saved(f"(float[1, 4, 6, 6] x) => (float[1, 4, 6, 6] y) {{ {nodes} }}", weights)
+
+    result = onnxfit.convert(source, target="myriad", target_python=installed.myriad_python())
+
+    feed = {"x": normal(1, 4, 6, 6, std=5)}
+    assert result.evidence == "compiled"
+    assert relative_error(run(result.path, feed)[0], run(source, feed)[0]) < 5e-3
+    assert any("approximated" in note for note in result.notes) == ("Sin" in nodes)

@@ -14,9 +14,9 @@ from onnx_ir import DataType
 
 from onnxfit.commands.probe.specimens import at_opset, retyped, specimens
 from onnxfit.errors import LimitError, RunnerError, UsageError
+from onnxfit.graph.node_types import types_of
 from onnxfit.graph.schemas import Schema, type_string
 from onnxfit.options import Options
-from onnxfit.passes.legalize.retyping import types_of
 from onnxfit.passes.legalize.workarounds import WORKAROUNDS
 from onnxfit.runtimes.devices import Device, open_device
 from onnxfit.targets import Profile, list_profiles, load_profile

@@ -15,11 +15,11 @@ import onnx_ir as ir
 from onnxfit.errors import UnsupportedError
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.floats import TYPE_ATTRIBUTES
+from onnxfit.graph.node_types import typed_values
 from onnxfit.graph.normalize import normalize
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import subgraphs
 from onnxfit.passes.legalize.opsets import move_to_opset
-from onnxfit.passes.legalize.retyping import typed_values
 
 _MOST_ALIKE = 2
 _EVERYDAY = ("float32", "int64", "int32", "bool", "uint8", "int8", "object")
@@ -63,6 +63,11 @@ def specimens() -> dict[str, list[onnx.ModelProto]]:
         unusual = sum(array.dtype.name not in _EVERYDAY for array in arrays)
         plainness = (unusual, len(node.output), len(node.attribute))
         found.setdefault(node.op_type, []).append((plainness, model))
+        if len(node.output) > 1 and node.op_type == "LayerNormalization":
+            # Many runtimes lack the outputs that only training needs.
+            short = onnx.ModelProto.FromString(model.SerializeToString())
+            del short.graph.output[1:], short.graph.node[0].output[1:]
+            found[node.op_type].append(((unusual, 1, len(node.attribute)), short))
     return {
         op_type: [model for _, model in sorted(models, key=lambda pair: pair[0])]
         for op_type, models in sorted(found.items())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from onnxfit.errors import UnsupportedError
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.edit import is_used, remove_node, replace_node
 from onnxfit.graph.names import name_of
+from onnxfit.graph.node_types import types_of
 from onnxfit.graph.schemas import schema_of, type_string
 from onnxfit.graph.scopes import all_nodes, owner, subgraphs
 from onnxfit.graph.shapes import infer_outputs
@@ -18,14 +19,15 @@ from onnxfit.graph.shapes.sizes import elements
 from onnxfit.passes.legalize.functions import expand_function
 from onnxfit.passes.legalize.integer_ranges import Ranges
 from onnxfit.passes.legalize.lowerings import LOWERINGS
-from onnxfit.passes.legalize.lowerings.registry import Lowering
-from onnxfit.passes.legalize.retyping import retype, retypings, types_of
+from onnxfit.passes.legalize.lowerings.registry import ERRORS, Lowering
+from onnxfit.passes.legalize.retyping import retype, retypings
 from onnxfit.passes.simplify.fold.constants import fold_constants, fold_elements
 from onnxfit.targets.profile import allows, element_name, has_function_body
 
 Accepts = Callable[[ir.Node, Mapping[str, str]], bool]
 """Whether a node would do, were its types these."""
 
+_LOWERED = "lowered to "
 _DEEPEST = 4
 """How many lowerings may be stacked on each other."""
 
@@ -63,7 +65,7 @@ class Fitter:
         try:
             for how, build in self._candidates(node, types):
                 if (made := self._attempt(node, build, self._make_fit, keep=keep)) is not None:
-                    return how or f"lowered to {', '.join(made) or 'nothing'}"
+                    return how or _lowered_to(made)
         finally:
             self._under_way.pop()
         return None
@@ -87,7 +89,8 @@ class Fitter:
         if node.domain or not all(value is None or value.type for value in node.inputs):
             return
         for lowering in (*LOWERINGS.get(node.op_type, ()), expand_function):
-            yield "", lowering
+            error = ERRORS.get(lowering)
+            yield f"approximated by a polynomial, within {error:g}" if error else "", lowering
         if schema is None:
             return
         for retyping in retypings(node, schema, self._ranges, self._rounds_float32):
@@ -126,6 +129,18 @@ class Fitter:
             for new in reversed(made):
                 remove_node(new)
         return sorted({new.op_type for new in made}) if fitted else None
+
+
+def _lowered_to(op_types: Iterable[str]) -> str:
+    return _LOWERED + (", ".join(sorted(op_types)) or "nothing")
+
+
+def in_one(ways: Collection[str]) -> str:
+    """Join what ``replace`` said of several nodes."""
+    lists = [how.removeprefix(_LOWERED) for how in ways if how.startswith(_LOWERED)]
+    made = {op_type for each in lists for op_type in each.split(", ")} - {"nothing"}
+    others = [how for how in ways if not how.startswith(_LOWERED)]
+    return ", or ".join([_lowered_to(made)] * bool(lists) + others)
 
 
 def _adopt(draft: ir.Graph, before: ir.Node) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfit.errors import UnsupportedError
+from onnxfit.graph.node_types import types_of
 from onnxfit.graph.schemas import schema_of
 from onnxfit.options import listing
-from onnxfit.passes.legalize.retyping import types_of
 from onnxfit.targets.profile import element_name, open_slots
 
 

@@ -12,12 +12,14 @@ from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.kinds import MEASURERS
 from onnxfit.graph.names import name_of
+from onnxfit.graph.node_types import types_of
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes, fed_inputs
 from onnxfit.graph.shapes import dims, static_shape
-from onnxfit.passes.legalize.fitting import Fitter
+from onnxfit.passes.legalize.fitting import Fitter, in_one
 from onnxfit.passes.legalize.misfit import Misfit, refusal, spell_types
 from onnxfit.passes.legalize.opsets import move_to_opset
+from onnxfit.passes.legalize.retyping import skip_exact_casts
 from onnxfit.passes.legalize.workarounds import workarounds_of
 from onnxfit.targets import Profile, load_profile
 from onnxfit.targets.profile import open_slots
@@ -37,7 +39,9 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
         changes.append(f"Moved from opset {model.opset_imports['']} to {opset} for {profile.name}.")
         move_to_opset(model, opset)
     changes += _cure(model, profile, is_late=False)
-    takes_all = profile.accepts_unlisted and not profile.operators
+    takes_all = profile.accepts_unlisted and not (
+        profile.operators or profile.max_rank or profile.refused
+    )
     nodes = [] if takes_all else all_nodes(model.graph)
     target, done = _Target(model, profile, planned), Counter[tuple[str, str]]()
     for node in filter(target.lacks, nodes):
@@ -47,14 +51,19 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
         else:
             done[title, how] += 1
     if stuck:
-        raise refusal(f"the model cannot fit the target {profile.name}", stuck)
-    for (title, how), count in done.items():
-        if how != _ON_CPU:
-            changes.append(f"{title}, {count} node{'s' if count > 1 else ''}: {how}.")
+        said = "".join(
+            f" ({words.rstrip('.')})" for words in dict.fromkeys(profile.refused.values())
+        )
+        raise refusal(f"the model cannot fit the target {profile.name}{said}", stuck)
+    for title in dict.fromkeys(title for title, how in done if how != _ON_CPU):
+        ways = {how: n for (each, how), n in done.items() if each == title and how != _ON_CPU}
+        count = sum(ways.values())
+        changes.append(f"{title}, {count} node{'s' if count > 1 else ''}: {in_one(ways)}.")
     if on_cpu := [title for title, how in done if how == _ON_CPU]:
         changes.append(f"{profile.name} leaves to the CPU: {'; '.join(on_cpu)}.")
     changes += _cure(model, profile, is_late=True)
     if changes:
+        skip_exact_casts(model)
         remove_unused(model)
     return changes
 
@@ -74,6 +83,9 @@ def misfits(model: ir.Model, profile: Profile) -> list[Misfit]:
             f" {profile.min_opset} to {profile.max_opset}"
         )
         found.append(Misfit("", cause, f"{convert} moves it to opset {opset}"))
+    if model.ir_version > profile.max_ir_version > 0:
+        cause = f"the file has IR version {model.ir_version}, and {profile.name} reads up to"
+        found.append(Misfit("", f"{cause} {profile.max_ir_version}", f"{convert} lowers it"))
     target, planner = _Target(model, profile, planned=False), _Target(model, profile, planned=True)
     for node in filter(target.lacks, all_nodes(model.graph)):
         how, cause = target.fit(node, keep=False), f"{profile.name} lacks {_title(model, node)}"
@@ -126,8 +138,7 @@ class _Target:
         return self._cpu.replace(node, keep=keep)
 
     def _accepts(self, profile: Profile, node: ir.Node, types: Mapping[str, str]) -> bool:
-        opset = self._model.opset_imports.get(node.domain, 1)
-        if profile.accepts(node.domain, node.op_type, opset, types):
+        if profile.takes(self._model, node, types):
             return True
         schema = schema_of(self._model, node)
         if schema is None:
@@ -141,9 +152,7 @@ class _Target:
             return False
         free = [name for name in open_slots(schema) if types.get(name) in stand_ins]
         return any(
-            profile.accepts(
-                node.domain, node.op_type, opset, {**types, **dict.fromkeys(free, kind)}
-            )
+            profile.takes(self._model, node, {**types, **dict.fromkeys(free, kind)})
             for kind in (stand_ins[types[free[0]]] if free else ())
         )
 
@@ -195,12 +204,22 @@ def _title(model: ir.Model, node: ir.Node) -> str:
 def _hopeless(model: ir.Model, node: ir.Node, profile: Profile) -> Misfit:
     opset = model.opset_imports.get(node.domain, 1)
     kernels = profile.operators.get((node.domain, node.op_type), ())
-    if any(kernel.covers(opset) for kernel in kernels):
-        reason = "no type that it has is proven to hold the values"
+    types = types_of(node, schema_of(model, node))
+    is_listed = any(kernel.covers(opset) for kernel in kernels)
+    lacks = f"{profile.name} lacks {_title(model, node)}"
+    if profile.is_refused(node, types):
+        cause = f"the runtime refuses this {_title(model, node)}, and no lowering helps"
+    elif profile.accepts(node.domain, node.op_type, opset, types):
+        cause = f"{lacks} at this rank or with these settings, and it has no exact lowering"
+    elif is_listed:
+        cause = f"{lacks}, and no type that it has is proven to hold the values"
     else:
-        reason = "it has no exact lowering"
+        cause = f"{lacks}, and it has no exact lowering"
     fix = "take the part of the model without it with --inputs or --outputs, or another --target"
-    if kernels and not any(kernel.covers(opset) for kernel in kernels):
+    is_dynamic = any(static_shape(value) is None for value in node.inputs if value)
+    if node.op_type in MEASURERS or (is_dynamic and profile.is_refused(node, types)):
+        fix = "fix the inputs' sizes with --shape"
+    elif kernels and not is_listed:
         newest = max(kernel.until or kernel.since for kernel in kernels)
         fix = f"the target has it at other opsets, such as --opset {newest}"
-    return Misfit(name_of(node), f"{profile.name} lacks {_title(model, node)}, and {reason}", fix)
+    return Misfit(name_of(node), cause, fix)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.edit import replace_node
 from onnxfit.graph.names import fresh_name
-from onnxfit.graph.schemas import Schema, type_string
+from onnxfit.graph.node_types import typed_values
+from onnxfit.graph.schemas import Schema
+from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, static_shape
-from onnxfit.graph.tensors import derived
+from onnxfit.graph.tensors import INLINE_BYTES, Array, derived
 from onnxfit.passes.legalize.integer_ranges import (
     SELECTING,
     Ranges,
@@ -22,6 +26,7 @@ from onnxfit.passes.legalize.integer_ranges import (
     is_whole,
     union,
 )
+from onnxfit.passes.weights import derive
 from onnxfit.targets.profile import open_slots
 
 Retyping = Mapping[str, DataType]
@@ -42,23 +47,6 @@ _INTEGERS_ONLY = {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Mod", "Range"
 INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 # The type of these operators' input is part of their meaning.
 _BY_TYPE = {"BitCast", "CastLike", "EyeLike", "Bernoulli", "RandomNormalLike", "RandomUniformLike"}
-
-
-def typed_values(node: ir.Node, schema: Schema) -> dict[str, list[ir.Value]]:
-    """Group a node's typed inputs and outputs by type parameter, where each has one type."""
-    found: dict[str, list[ir.Value]] = {}
-    for slots, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
-        for index, value in enumerate(values if slots else ()):
-            slot = slots[min(index, len(slots) - 1)]
-            if value is not None and value.type is not None and slot.homogeneous:
-                found.setdefault(slot.parameter, []).append(value)
-    return found
-
-
-def types_of(node: ir.Node, schema: Schema | None) -> dict[str, str]:
-    """Return a node's types as ``Profile.accepts`` takes them."""
-    grouped = typed_values(node, schema) if schema else {}
-    return {name: type_string(values[0].type) for name, values in grouped.items() if values[0].type}
 
 
 def retypings(
@@ -112,7 +100,9 @@ def _holders(
         rounded = rounds_float32 and holder.is_floating_point()
         return capacity(DataType.FLOAT16 if rounded else holder)
 
-    choices = _INTEGERS + _FLOATS if floats else _INTEGERS
+    choices: Sequence[DataType] = _INTEGERS + _FLOATS if floats else _INTEGERS
+    if floats and dtype.is_integer() and dtype.bitwidth <= 16:  # Quantised, with floats beside it.
+        choices = (DataType.FLOAT, *choices)
     return [holder for holder in choices if holder != dtype and exact(holder).holds(span)]
 
 
@@ -131,8 +121,10 @@ def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> lis
         values[0].dtype for name, values in typed_values(node, schema).items() if name in retyping
     ]
     copy.meta["whole_numbers"] = any(d is not None and d.is_integer() for d in before)
+    keeps_values = copy.meta["whole_numbers"] and node.op_type in _BY_VALUE
+    back = cast_exactly if keeps_values else Builder.cast
     return [
-        b.cast(new, old.dtype) if old.dtype and new.name else new
+        back(b, new, old.dtype) if old.dtype and new.name else new
         for old, new in zip(node.outputs, copy.outputs, strict=True)
     ]
 
@@ -156,10 +148,47 @@ def copy_node(b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> i
 
 
 def cast(b: Builder, value: ir.Value, dtype: DataType) -> ir.Value:
-    """Cast a value. A constant needs no node, and so no kernel."""
+    """Cast a value. A constant mostly needs no node, and so no kernel."""
+    value = _before_exact_cast(value)
     tensor = constant_tensor(value)
-    if tensor is None or tensor.dtype == dtype:
+    # A table of bytes stays small in the file.
+    if (
+        tensor is None
+        or tensor.dtype == dtype
+        or (tensor.dtype.bitwidth == 8 and tensor.size > INLINE_BYTES)
+    ):
         return b.cast(value, dtype)
     return b.const(
         derived(lambda: tensor.numpy().astype(dtype.numpy()), dtype, tensor.shape.numpy())
     )
+
+
+def cast_exactly(b: Builder, value: ir.Value, dtype: DataType) -> ir.Value:
+    """Cast numbers that the type is known to hold. A later ``cast`` reads them from before it."""
+    result = b.cast(value, dtype)
+    if result is not value and (maker := result.producer()) is not None:
+        maker.meta["is_exact"] = True
+    return result
+
+
+def skip_exact_casts(model: ir.Model) -> None:
+    """Remove each Cast that only undoes one from ``cast_exactly``."""
+    for node in all_nodes(model.graph):
+        if node.op_type == "Cast" and (given := node.inputs[0]) is not None:
+            source = _before_exact_cast(given)
+            if source is not given and source.dtype == node.outputs[0].dtype:
+                replace_node(model, node, source)
+
+
+def _before_exact_cast(value: ir.Value) -> ir.Value:
+    maker = value.producer()
+    return (maker.inputs[0] if maker and maker.meta.get("is_exact") else None) or value
+
+
+def flipped(tensor: ir.TensorProtocol, dtype: DataType) -> ir.TensorProtocol:
+    """Turn int8 into uint8 by adding 128, or back."""
+
+    def compute() -> Array:
+        return (tensor.numpy().view(np.uint8) ^ np.uint8(128)).view(dtype.numpy())
+
+    return derive(compute, dtype, tensor.shape.numpy(), [tensor])

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, constant
+from onnxfit.graph.constants import attribute, constant, operand
 from onnxfit.graph.edit import following, interpose
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.passes.legalize.integer_ranges import Ranges, is_whole
-from onnxfit.passes.legalize.retyping import INDEXING
+from onnxfit.passes.legalize.qdq_groups import group, ungrouped
+from onnxfit.passes.legalize.retyping import INDEXING, flipped
+from onnxfit.passes.rewrite import first, kind, set_input, substitute, take_name
+from onnxfit.passes.weights import dense
 from onnxfit.targets import Profile
 
 
@@ -125,6 +129,36 @@ def _copy_batch(model: ir.Model, node: ir.Node) -> None:
     node.replace_input_with(1, Builder(model, before=node).const([0, *target[1:].tolist()]))
 
 
+def _casts_of_constants(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
+    casts = (node for node in all_nodes(model.graph) if node.op_type == "Cast")
+    return [n for n in casts if dense(first(n)) and first(n).dtype == dtype]
+
+
+def _store_signed(model: ir.Model, node: ir.Node) -> None:
+    b, tensor, wide = Builder(model, before=node), dense(first(node)), ir.DataType.FLOAT
+    assert tensor is not None
+    signed = b.const(flipped(tensor, ir.DataType.INT8))
+    result = b.cast(b.Add(b.cast(signed, wide), 128), node.outputs[0].dtype or wide)
+    substitute(model, node, take_name(model, result, node.outputs[0]))
+
+
+def _dequantize(model: ir.Model, node: ir.Node) -> None:
+    b = Builder(model, before=node)
+    result = b.DequantizeLinear(first(node), np.float32(1), np.int8(0))
+    result = b.cast(result, node.outputs[0].dtype or ir.DataType.FLOAT)
+    substitute(model, node, take_name(model, result, node.outputs[0]))
+
+
+def _norms_without_bias(model: ir.Model) -> list[ir.Node]:
+    norms = (node for node in all_nodes(model.graph) if kind(node) == "LayerNormalization")
+    return [node for node in norms if not operand(node, 2) and static_shape(node.inputs[1])]
+
+
+def _add_bias(model: ir.Model, node: ir.Node) -> None:
+    zeros = np.zeros(static_shape(node.inputs[1]) or ())
+    set_input(node, 2, Builder(model, before=node).const(zeros, first(node).dtype))
+
+
 WORKAROUNDS = {
     "negative-indices": Workaround(
         _maybe_negative_indices,
@@ -147,6 +181,30 @@ WORKAROUNDS = {
         _copy_batch,
         "splits the batch, which breaks a Reshape to a constant batch",
         "takes that size from the input",
+    ),
+    "qdq-groups": Workaround(
+        ungrouped,
+        group,
+        "takes 8-bit values only between quantisers that name their zero points",
+        "has those around each such node",
+    ),
+    "uint8-constants": Workaround(
+        partial(_casts_of_constants, dtype=ir.DataType.UINT8),
+        _store_signed,
+        "misreads constants of uint8",
+        "stores them as int8",
+    ),
+    "int8-constants": Workaround(
+        partial(_casts_of_constants, dtype=ir.DataType.INT8),
+        _dequantize,
+        "reads constants of int8 only through DequantizeLinear",
+        "has that in place of a Cast",
+    ),
+    "norm-bias": Workaround(
+        _norms_without_bias,
+        _add_bias,
+        "can crash on a LayerNormalization with no bias",
+        "adds zeros",
     ),
 }
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, operand, scalar, setting
+from onnxfit.graph.fixed import is_fixed
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, infer_outputs, static_shape
-from onnxfit.passes.ort_cpu.operands import is_fixed
 from onnxfit.passes.rewrite import first, is_sound, kind, rename, set_setting
 from onnxfit.passes.simplify.fuse.padding import zero_pads
 from onnxfit.passes.simplify.qdq.groups import is_per_tensor

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, constant, constant_tensor, operand
+from onnxfit.graph.constants import attribute, constant, operand
+from onnxfit.graph.fixed import is_fixed
 from onnxfit.graph.shapes import infer_outputs, rank, static_shape
 from onnxfit.graph.tensors import Array
 from onnxfit.passes.rewrite import copy_node, first, kind, made_by, set_input
@@ -21,25 +22,9 @@ QDQ_OPSET = 13
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
-_FOLDED = ("Cast", "Mul", "Sub", "Pad", "Gather", "Transpose", "Reshape", "Tile", "Clip")
-_MOST_FOLDED = 24
-
 
 def has_qdq_opset(model: ir.Model) -> bool:
     return model.opset_imports.get("", 0) >= QDQ_OPSET
-
-
-def is_fixed(value: ir.Value | None) -> bool:
-    """Say whether a value is omitted, or constant once the runtime has loaded the model."""
-    pending = [value]
-    for _ in range(_MOST_FOLDED):
-        pending = [each for each in pending if each and constant_tensor(each) is None]
-        if not pending:
-            return True
-        if (node := made_by(pending.pop(), *_FOLDED)) is None:
-            return False
-        pending += node.inputs
-    return False
 
 
 def is_ordinary_conv(conv: ir.Node) -> bool:

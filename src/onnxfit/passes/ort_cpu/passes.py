@@ -5,13 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfit.graph.shapes import infer_outputs
-from onnxfit.passes.manager import Form, Pass, PassList, edit, rules
+from onnxfit.passes.manager import Context, Form, Pass, PassList, edit, rules
 from onnxfit.passes.ort_cpu.blocks import fill_blocks
 from onnxfit.passes.ort_cpu.gelu import respell_gelu
 from onnxfit.passes.ort_cpu.integer.argmax import compare_planes
 from onnxfit.passes.ort_cpu.integer.arithmetic import add_negated, repeat_along_row
 from onnxfit.passes.ort_cpu.integer.channel_order import reorder_channels
-from onnxfit.passes.ort_cpu.integer.saturation import guard_saturation
+from onnxfit.passes.ort_cpu.integer.saturation import AVOID_SATURATION, guard_saturation
 from onnxfit.passes.ort_cpu.integer.signed_weights import make_weights_signed
 from onnxfit.passes.ort_cpu.integer.stored_weights import dequantize_once
 from onnxfit.passes.ort_cpu.integer.unsigned import make_unsigned
@@ -32,6 +32,11 @@ def _rewrite(name: str, note: str, **by_operator: Rule) -> Pass:
 def _infer_output_shapes(model: ir.Model) -> None:
     for producer in filter(None, (value.producer() for value in model.graph.outputs)):
         infer_outputs(model, producer)
+
+
+def _guard_saturation(model: ir.Model, context: Context) -> bool:
+    """A release that does not fold an If gets uint8 weights on every processor instead."""
+    return AVOID_SATURATION.name not in context.profile.passes and guard_saturation(model)
 
 
 _STEPS = [
@@ -63,7 +68,7 @@ _STEPS = [
     # Last, since folding would answer for this processor what is for the user's to answer.
     Pass(
         "guard-saturation",
-        edit(guard_saturation),
+        _guard_saturation,
         needs=Form.FOLDED,
         is_optional=False,
         note="uint8 weights on processors where int8 ones would saturate",

@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
+from onnxfit.graph.fixed import is_fixed
 from onnxfit.graph.shapes import dims, static_shape
-from onnxfit.passes.ort_cpu.operands import is_fixed
 from onnxfit.passes.rewrite import first, take_name
 
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from onnxfit.errors import MissingRuntimeError, RunnerError
 from onnxfit.options import Options
 from onnxfit.runtimes.child import Child
-from onnxfit.runtimes.devices.device import RUNNERS, Device, Loaded
+from onnxfit.runtimes.devices.device import RUNNERS, Device, Loaded, Refusal
 from onnxfit.targets.profile import Profile
 
-__all__ = ["RUNNERS", "Device", "Loaded", "open_device"]
+__all__ = ["RUNNERS", "Device", "Loaded", "Refusal", "open_device"]
 
 
 def open_device(profile: Profile, options: Options, cleanup: ExitStack) -> Device:

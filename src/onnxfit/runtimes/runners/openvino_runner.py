@@ -46,14 +46,15 @@ def start() -> dict[str, Any]:
     default = _core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
     if default != "f32":
         note += f" Without them OpenVINO computes in {default} on this processor."
-    return {"versions": {"openvino": _openvino().__version__.split("-")[0]}, "notes": [note]}
+    versions = {"openvino": _openvino().__version__.split("-")[0]}
+    return {"versions": versions, "notes": [note], "defaults_differ": default != "f32"}
 
 
-def compile_model(key: int, path: str) -> dict[str, Any]:
+def compile_model(key: int, path: str, hints: dict[str, str] = _HINTS) -> dict[str, Any]:
     model = _core().read_model(path)
     # A tensor may have several names, but each result is named after its ONNX output.
     names = [_RESULT_SUFFIX.sub("", result.get_friendly_name()) for result in model.get_results()]
-    compiled = _core().compile_model(model, "CPU", _HINTS)
+    compiled = _core().compile_model(model, "CPU", hints)
     _loaded[key] = compiled, names
     shapes = {name: compiled.output(i).get_partial_shape() for i, name in enumerate(names)}
     return {

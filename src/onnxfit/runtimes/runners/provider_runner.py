@@ -20,10 +20,12 @@ else:
 _QUICKER = {"WebGpuExecutionProvider": {"preserveDevice": "1"}}
 
 
-def start(provider: str, plugin: str, settings: dict[str, str], trial: bytes) -> dict[str, Any]:
+def start(trial: bytes, provider: str, **setup: Any) -> dict[str, Any]:
     """Show that a provider works, by running a model of one float16 input, ``x``, on it."""
+    ort.disable_telemetry_events()  # Older releases do not read the variable.
+    plugin, settings = setup["plugin"], setup["settings"]
     try:
-        _session(trial, provider, plugin, settings).run(None, {"x": np.ones(1, np.float16)})
+        _session(trial, provider, **setup).run(None, {"x": np.ones(1, np.float16)})
     except ort.capi.onnxruntime_pybind11_state.EPFail as error:
         if "Failed to get a WebGPU adapter" in str(error):
             raise wire.MissingRuntime("there is no adapter that it can use") from None
@@ -40,10 +42,12 @@ def start(provider: str, plugin: str, settings: dict[str, str], trial: bytes) ->
 def compile_model(key: int, path: str, provider: str, **setup: Any) -> dict[str, Any]:
     """Load a file with every optimisation on."""
     session = ort_runner.SESSIONS[key] = _session(path, provider, **setup)
+    # Before 1.24 there is no telling which nodes the provider took.
+    parts: Any = getattr(session, "get_provider_graph_assignment_info", list)()
     return {
         "placement": [
             (node.name or node.op_type, node.op_type, part.ep_name == provider)
-            for part in session.get_provider_graph_assignment_info()
+            for part in parts
             for node in part.get_nodes()
             if not node.op_type.startswith("Memcpy")
         ],
@@ -55,9 +59,12 @@ def compile_model(key: int, path: str, provider: str, **setup: Any) -> dict[str,
     }
 
 
-def _session(model: bytes | str, provider: str, plugin: str, settings: dict[str, str]) -> Any:
+def _session(
+    model: bytes | str, provider: str, plugin: str, settings: dict[str, str], config: dict[str, str]
+) -> Any:
     options, providers = ort_runner.quiet_options(), None
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for entry in {"session.record_ep_graph_assignment_info": "1", **config}.items():
+        options.add_session_config_entry(*entry)
     settings = {**_QUICKER.get(provider, {}), **settings}
     if (device := _plugin_device(provider, plugin)) is not None:
         options.add_provider_for_devices([device], settings)
@@ -65,7 +72,7 @@ def _session(model: bytes | str, provider: str, plugin: str, settings: dict[str,
         providers = [(provider, settings)]
     else:
         raise wire.MissingRuntime(f"this build has only {', '.join(available)}")
-    if provider == "CUDAExecutionProvider":
+    if provider == "CUDAExecutionProvider" and hasattr(ort, "preload_dlls"):
         ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
     session = ort.InferenceSession(model, options, providers, enable_fallback=False)
     if provider not in session.get_providers():  # ONNX Runtime only warns, and takes the CPU.

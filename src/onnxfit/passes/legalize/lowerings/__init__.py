@@ -1,12 +1,15 @@
-"""Exact ways to compute an operator from others."""
+"""Ways to compute an operator from others."""
 
 from onnxfit.passes.legalize.lowerings import (
     activations,
+    approximations,
     arithmetic,
     einsum,
     layers,
     logic,
     movement,
+    quantization,
+    ranks,
     recurrent,
 )
 from onnxfit.passes.legalize.lowerings.registry import LOWERINGS
@@ -14,10 +17,13 @@ from onnxfit.passes.legalize.lowerings.registry import LOWERINGS
 __all__ = [
     "LOWERINGS",
     "activations",
+    "approximations",
     "arithmetic",
     "einsum",
     "layers",
     "logic",
     "movement",
+    "quantization",
+    "ranks",
     "recurrent",
 ]

@@ -1,11 +1,11 @@
-"""Normalisation, matrix products and quantisation."""
+"""Normalisation and matrix products."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, operand
+from onnxfit.graph.constants import attribute
 from onnxfit.graph.edit import is_used
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.shapes import rank, static_shape
@@ -79,40 +79,3 @@ def gemm(b: Builder, node: ir.Node) -> Lowered:
     if not bias or beta == 0:
         return result
     return b.Add(result, bias[0] if beta == 1 else b.Mul(bias[0], beta))
-
-
-@lowers("DequantizeLinear")
-def dequantize(b: Builder, node: ir.Node) -> Lowered:
-    x, scale, *zero_point = (_per_channel(b, node, index) for index in range(len(given(node))))
-    if x is None or scale is None or None in zero_point:
-        return None
-    shifted = b.cast(x, ir.DataType.FLOAT)
-    for zero in filter(None, zero_point):
-        shifted = b.Sub(shifted, cast(b, zero, ir.DataType.FLOAT))
-    return b.cast(b.Mul(shifted, cast(b, scale, ir.DataType.FLOAT)), dtype_of(node.outputs[0]))
-
-
-@lowers("QuantizeLinear")
-def quantize(b: Builder, node: ir.Node) -> Lowered:
-    x, scale, *zero_point = (_per_channel(b, node, index) for index in range(len(given(node))))
-    dtype, wide = dtype_of(node.outputs[0]), ir.DataType.FLOAT
-    if x is None or scale is None or None in zero_point or not dtype.is_integer():
-        return None
-    if attribute(node, "precision", 0) not in (0, wide) or dtype_of(scale) != wide:
-        return None
-    steps = b.Round(b.Div(b.cast(x, wide), scale))
-    for zero in filter(None, zero_point):
-        steps = b.Add(steps, cast(b, zero, wide))
-    return b.cast(b.Clip(steps, min=float(dtype.min), max=float(dtype.max)), dtype)
-
-
-def _per_channel(b: Builder, node: ir.Node, index: int) -> ir.Value | None:
-    """Shape a scale or zero point to broadcast against the data."""
-    value, count = operand(node, index), rank(node.inputs[0])
-    if index == 0 or static_shape(value) == ():
-        return value
-    if static_shape(value) == (1,):
-        return b.Reshape(value, [])
-    if count is None or attribute(node, "block_size"):
-        return None
-    return b.Reshape(value, [-1, *[1] * (count - 1 - attribute(node, "axis", 1) % count)])

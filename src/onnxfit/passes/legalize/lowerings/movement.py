@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, operand, scalar, setting
-from onnxfit.graph.shapes import dims, static_shape
+from onnxfit.graph.shapes import dims, infer_outputs, rank, static_shape
 from onnxfit.graph.tensors import derived
 from onnxfit.passes.legalize.lowerings.registry import Lowered, dtype_of, given, lowers
+from onnxfit.passes.legalize.retyping import copy_node
+from onnxfit.passes.rewrite import set_setting
 
 
 @lowers("Dropout")
@@ -51,6 +55,77 @@ def gather_repeats(b: Builder, node: ir.Node) -> Lowered:
         if count != 1:
             x = b.Gather(x, np.tile(np.arange(size), count), axis=axis)
     return x
+
+
+@lowers("Pad")
+def crop_by_slicing(b: Builder, node: ir.Node) -> Lowered:
+    """Negative padding crops."""
+    x, pads, axes = given(node)[0], setting(b.model, node, "pads"), setting(b.model, node, "axes")
+    if not isinstance(pads, list) or isinstance(axes, ir.Value) or min(pads, default=0) >= 0:
+        return None
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    starts = [max(-size, 0) for size in before]
+    ends = [size if size < 0 else np.iinfo(np.int32).max for size in after]
+
+    def crop(value: ir.Value) -> ir.Value:
+        return b.Slice(value, starts=starts, ends=ends, axes=axes or list(range(len(starts))))
+
+    def pad(value: ir.Value) -> ir.Value:
+        if max(pads) <= 0:
+            return value
+        rest = copy_node(b, node, [value, *node.inputs[1:]])
+        set_setting(b.model, rest, "pads", [max(size, 0) for size in pads])
+        if axes:  # ONNX infers shapes only from those in int64.
+            set_setting(b.model, rest, "axes", axes)
+        infer_outputs(b.model, rest)
+        return rest.outputs[0]
+
+    # A filling may itself be cropped, and the other modes repeat what cropping leaves.
+    return crop(pad(x)) if attribute(node, "mode", "constant") == "constant" else pad(crop(x))
+
+
+@lowers("Pad")
+def pad_four_axes(b: Builder, node: ir.Node) -> Lowered:
+    """Some runtimes pad only images."""
+    x, pads, count = given(node)[0], setting(b.model, node, "pads"), rank(node.inputs[0]) or 0
+    if not 0 < count < 4 or not isinstance(pads, list) or operand(node, 3) is not None:
+        return None
+    added = list(range(4 - count))
+    padded = copy_node(b, node, [b.Unsqueeze(x, axes=added), *node.inputs[1:]])
+    none = [0] * len(added)
+    set_setting(b.model, padded, "pads", [*none, *pads[:count], *none, *pads[count:]])
+    infer_outputs(b.model, padded)
+    return b.Squeeze(padded.outputs[0], axes=added)
+
+
+@lowers("GatherND")
+def gather_flat(b: Builder, node: ir.Node) -> Lowered:
+    data, indices = given(node)
+    sizes, depth = static_shape(data), (dims(indices) or [None])[-1]
+    if not sizes or 0 in sizes or not depth or attribute(node, "batch_dims"):
+        return None
+    strides = [math.prod(sizes[axis + 1 : depth]) for axis in range(depth)]
+    from_front = b.Sub(indices, b.Mul(b.Max(b.Min(indices, 0), -1), list(sizes[:depth])))
+    places = b.ReduceSum(b.Mul(from_front, strides), axes=[-1], keepdims=0)
+    return b.Gather(b.Reshape(data, [-1, *sizes[depth:]]), places)
+
+
+@lowers("ScatterND")
+def gather_updates(b: Builder, node: ir.Node) -> Lowered:
+    """The updates go on the end of the data, to be picked from there."""
+    data, _, updates = given(node)
+    sizes, indices = static_shape(data), constant(node.inputs[1])
+    if sizes is None or indices is None or attribute(node, "reduction", "none") != "none":
+        return None
+    depth = indices.shape[-1]
+    count, width = math.prod(sizes[:depth]), math.prod(sizes[depth:])
+    if not count * width * depth:
+        return None
+    places = np.ravel_multi_index(tuple(indices.reshape(-1, depth).T), sizes[:depth], "wrap")
+    picks = np.arange(count)
+    picks[places] = count + np.arange(np.size(places))
+    rows = b.Concat(b.Reshape(data, [count, width]), b.Reshape(updates, [-1, width]), axis=0)
+    return b.Reshape(b.Gather(rows, picks), list(sizes))
 
 
 @lowers("Pad")

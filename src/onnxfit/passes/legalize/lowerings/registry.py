@@ -20,14 +20,17 @@ Lowered = ir.Value | Sequence[ir.Value | None] | None
 Lowering = Callable[[Builder, ir.Node], Lowered]
 
 LOWERINGS: dict[str, list[Lowering]] = {}
+ERRORS: dict[Lowering, float] = {}
+"""The largest error of each lowering in float32 arithmetic: none, but for an approximation."""
 
 
-def lowers(*op_types: str) -> Callable[[Lowering], Lowering]:
+def lowers(*op_types: str, within: float = 0) -> Callable[[Lowering], Lowering]:
     """Enter a function in the table."""
 
     def register(lowering: Lowering) -> Lowering:
         for op_type in op_types:
             LOWERINGS.setdefault(op_type, []).append(lowering)
+        ERRORS[lowering] = within
         return lowering
 
     return register

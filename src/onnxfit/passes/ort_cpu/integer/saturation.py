@@ -25,10 +25,10 @@ from onnxfit.graph.edit import following, remove_unused, replace_node
 from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.graph.shapes import static_shape
 from onnxfit.graph.tensors import chunks
-from onnxfit.passes.legalize.retyping import copy_node
+from onnxfit.passes.legalize.retyping import copy_node, flipped
 from onnxfit.passes.manager import Context, Pass
 from onnxfit.passes.ort_cpu.guards import either
-from onnxfit.passes.ort_cpu.integer.unsigned import SHIFT, make_unsigned, shifted
+from onnxfit.passes.ort_cpu.integer.unsigned import SHIFT, make_unsigned
 from onnxfit.passes.ort_cpu.operands import is_integer_product
 from onnxfit.passes.rewrite import first, made_by, set_input
 from onnxfit.passes.weights import dense, replaceable
@@ -86,7 +86,9 @@ def _avoid_saturation(model: ir.Model, context: Context) -> bool:
         tensor = dense(value) if readers.issuperset(value.consumers()) else replaceable(value)
         if tensor is None:
             return _flip_sign(following(model, value), value)
-        return Builder(model, owner(value)).const(shifted(tensor), name=f"{value.name}/unsigned")
+        return Builder(model, owner(value)).const(
+            flipped(tensor, _UINT8), name=f"{value.name}/unsigned"
+        )
 
     for hazard in hazards:
         hazard.replace(model, *hazard.unsigned(Builder(model, before=hazard.product), flip).outputs)
@@ -151,7 +153,7 @@ def _is_depthwise(node: ir.Node, weights: ir.Value | None) -> bool:
 def _flip_sign(b: Builder, value: ir.Value) -> ir.Value:
     """Shift by nodes that every release of the runtime has, and folds if it can."""
     if (tensor := dense(value)) is not None and len(tensor.shape) < 2:
-        return b.const(shifted(tensor))
+        return b.const(flipped(tensor, _UINT8))
     return b.cast(b.Add(b.cast(value, ir.DataType.INT32), SHIFT), _UINT8)
 
 

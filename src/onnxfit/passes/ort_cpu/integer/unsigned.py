@@ -14,6 +14,7 @@ from onnxfit.graph.constants import attribute, constant_tensor, operand, scalar
 from onnxfit.graph.edit import following, interpose, remove_unused
 from onnxfit.graph.kinds import MEASURERS, QUANTIZERS, REARRANGERS
 from onnxfit.graph.scopes import all_nodes, owner
+from onnxfit.passes.legalize.retyping import flipped
 from onnxfit.passes.ort_cpu.operands import (
     byte_dequantizer,
     has_qdq_opset,
@@ -22,7 +23,7 @@ from onnxfit.passes.ort_cpu.operands import (
 )
 from onnxfit.passes.rewrite import first, is_sound, kind, set_input
 from onnxfit.passes.simplify.qdq.groups import is_per_tensor
-from onnxfit.passes.weights import dense, derive
+from onnxfit.passes.weights import dense
 
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 SHIFT = 128
@@ -49,11 +50,6 @@ def make_unsigned(model: ir.Model) -> bool:
             shifter.visit(node)
     remove_unused(model)
     return bool(shifter.unsigned)
-
-
-def shifted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    shape = tensor.shape.numpy()
-    return derive(lambda: tensor.numpy().view(np.uint8) ^ SHIFT, _UINT8, shape, [tensor])
 
 
 def _is_signed(node: ir.Node) -> bool:
@@ -127,7 +123,9 @@ class _Shifter:
                 self.unsigned[value] = self._convert(value, _UINT8)
             else:
                 builder = Builder(self.model, owner(value))
-                self.unsigned[value] = builder.const(shifted(tensor), name=f"{value.name}/unsigned")
+                self.unsigned[value] = builder.const(
+                    flipped(tensor, _UINT8), name=f"{value.name}/unsigned"
+                )
         return self.unsigned[value]
 
     def _convert(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
