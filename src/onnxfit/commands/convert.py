@@ -116,6 +116,8 @@ def _without_culprits(
 
     if not is_right(prepared.model):
         culprits = preparation.culprits(is_right)
+        for sample in () if culprits else examiner.harness.samples:
+            examiner.harness.answers.check_layers(sample)  # It raises, naming the source's node.
         names, why = [step.name for step in culprits], "it moved the float32 graph's outputs"
         if culprits and not culprits[-1].is_optional:
             named = Problem(

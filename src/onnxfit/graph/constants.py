@@ -26,7 +26,9 @@ def constant(value: ir.Value | None) -> Array | None:
 def scalar(value: ir.Value | None) -> float | None:
     """Return the number in a constant of one element."""
     tensor = constant_tensor(value)
-    return None if tensor is None or tensor.size != 1 else float(np.ravel(tensor.numpy())[0])
+    if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
+        return None
+    return float(np.ravel(tensor.numpy())[0])
 
 
 def operand(node: ir.Node, index: int | None) -> ir.Value | None:

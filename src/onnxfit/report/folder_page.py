@@ -8,7 +8,7 @@ from string import Template
 
 from onnxfit.files.atomic import write_text
 from onnxfit.report import words
-from onnxfit.report.page import write_page
+from onnxfit.report.page import render_page
 from onnxfit.report.result import Result
 from onnxfit.report.together import FolderResult, heading, name_within, totals
 
@@ -34,13 +34,12 @@ def write_folder_page(result: FolderResult, path: Path) -> None:
     head = Path(__file__).with_name("page.html").read_text("utf-8").partition("<body>")[0]
     title, sections = _text(Path(result.source).name), []
     for model in result.models:
-        write_page(model, path)
         errors = [record.error for record in model.outputs]
         worst = f"largest error {words.error(max(errors))}" if errors else ""
         sections.append(
             f"<details><summary>{_verdict(model)} {_text(name_within(result, model))}"
             f' <span class="quiet">{worst}</span></summary>'
-            f'<iframe srcdoc="{escape(path.read_text("utf-8"))}"></iframe></details>'
+            f'<iframe srcdoc="{escape(render_page(model))}"></iframe></details>'
         )
     body = _BODY.substitute(
         title=title,

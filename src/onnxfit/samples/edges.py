@@ -77,6 +77,15 @@ class Edges:
             yield left
             yield self._cheaply("a row of padding", partial(_padded, masks, [1]))
 
+    def longer(self, times: int) -> list[Sample]:
+        """Return a longer signal, if that is cheap. One shorter than a frame gives no rows."""
+        sizes = {e: times * size for e in (Extent.LENGTH, Extent.AUDIO) if (size := self._size(e))}
+        is_signal = all(spec.role.kind is not Kind.TOKENS for spec in self._inputs)
+        elements = times * sum(np.size(array) for array in self._first.values())
+        if not (sizes and is_signal and elements <= _LONGEST[Extent.AUDIO]):
+            return []
+        return [self._sample(f"{self._base.label}, {times} times as long", sizes, dict)]
+
     def _cheaply(self, label: str, change: Callable[[Feed], Feed], rows: int = 1) -> list[Sample]:
         """Try a short input first. Some models take only certain sizes."""
         options: list[dict[Extent, int]] = [self._shorter, {}] if self._shorter else [{}]

@@ -37,6 +37,9 @@ class Reserves:
             with contextlib.suppress(VerificationError, InputError):
                 options = replace(self.options, data=())
                 yield gather_samples(self.model, options, self.state, self.attempt)
+        for times in (16, 256) if self.samples[0].generated else ():
+            longer = Edges(self.model, self.inputs, self.samples[0]).longer(times)
+            yield from ([sample] for sample in longer if self._runs(sample))
         # A rate or a probability at one of its ends switches a random draw off.
         if knobs := [p for p in self._fed if p.dtype.is_floating_point() and not p.axes]:
             for end in (1, 0):
