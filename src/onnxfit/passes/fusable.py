@@ -25,6 +25,8 @@ from onnxfit.passes.simplify.fuse.norms import Norm, find_norms
 _LAYER_NORM_OPSET = 17
 _NARROW_PENALTY = -(2.0**15)
 """A score within the headroom can neither outweigh this nor overflow beside it."""
+_HUGE_DIVISOR = 57344.0
+"""The pattern needs its Div, and not every device has an infinity."""
 _MASK_STEPS = ("Mul", "Where", "Sub", "Cast", "Expand", "Unsqueeze")
 _SIZE_STEPS = ("Unsqueeze", "Cast", "Div", "Gather", "Shape")
 
@@ -94,6 +96,9 @@ def small_groups(model: ir.Model, norms: list[Norm]) -> Iterator[list[ir.Node]]:
             break
     for nodes in _rotations(model):
         yield nodes
+        # The one place where this pattern may have a Cast is after a wave has been scaled.
+        for scaling in _wave_scalings(nodes):
+            yield [scaling, *filter(None, [made_by(first(scaling), "Sin", "Cos")])]
 
 
 def pin_fusable(model: ir.Model, context: Context) -> None:
@@ -103,7 +108,7 @@ def pin_fusable(model: ir.Model, context: Context) -> None:
     for nodes in _rotations(model):
         halves = [node for node in nodes if kind(node) == "Slice"]
         pending = [made_by(bound, *_SIZE_STEPS) for node in halves for bound in node.inputs[1:3]]
-        pending += [made_by(first(node), "Mul") for node in nodes if kind(node) == "Unsqueeze"]
+        pending += _wave_scalings(nodes)
         if not any(pending[:4]):  # Constant halves are not in the optimiser's pattern.
             continue
         for node in filter(None, pending):
@@ -184,7 +189,7 @@ def _scale_away_hidden_rows(model: ir.Model, mask: ir.Value, layers: list[Attent
     scales: dict[tuple[float, float], ir.Value] = {}
     for attention in layers:
         node = attention.scaling
-        key = scalar(attention.scale) or 0.0, float("inf" if kind(node) == "Div" else 0)
+        key = scalar(attention.scale) or 0.0, _HUGE_DIVISOR if kind(node) == "Div" else 0.0
         if key not in scales:
             scales[key] = b.Where(sees_any, *key)
         node.replace_input_with(list(node.inputs).index(attention.scale), scales[key])
@@ -222,6 +227,12 @@ def _rotations(model: ir.Model) -> Iterator[list[ir.Node]]:
                 *filter(None, [made_by(match.values["x"], "Transpose", "Slice")]),
             ]
             break
+
+
+def _wave_scalings(rotation: list[ir.Node]) -> Iterator[ir.Node]:
+    for wave in (first(node) for node in rotation if kind(node) == "Unsqueeze"):
+        if scaling := made_by(first(cast) if (cast := made_by(wave, "Cast")) else wave, "Mul"):
+            yield scaling
 
 
 def _results(model: ir.Model, op_type: str, needs: str) -> list[ir.Value]:

@@ -16,6 +16,7 @@ from onnxfit.passes.simplify.qdq.groups import dequantize_last, quantize_first
 from onnxfit.passes.simplify.qdq.one_sided import move_out_of_one_sided_groups
 from onnxfit.passes.simplify.reshapes import transpose_as_reshape
 from onnxfit.passes.simplify.resize_axes import protect_resizes
+from onnxfit.passes.simplify.tied import tie_embeddings
 
 FOLDED = Form.FOLDED
 FOLD_AFFINE = "fold-affine"
@@ -55,6 +56,7 @@ def _simplify(*, fuse: bool) -> PassList:
         Pass(FOLD_AFFINE, rules(affine_rules(make_gemm=fuse)), needs=FOLDED, leaves=FOLDED),
         *([Pass("bound-masks", bound_masks, needs=FOLDED, leaves=FOLDED)] if fuse else ()),
         Pass("one-sided-groups", edit(move_out_of_one_sided_groups), needs=FOLDED),
+        *([Pass("tie-embeddings", edit(tie_embeddings), leaves=FOLDED)] if fuse else ()),
         # Last, since folding would undo it.
         Pass("protect-resizes", edit(protect_resizes), is_optional=False),
         REMOVE_UNUSED,

@@ -15,6 +15,7 @@ from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.kinds import MOVERS, PRODUCTS
 from onnxfit.graph.scopes import with_nested
 from onnxfit.graph.shapes import rank
+from onnxfit.graph.tensors import chunks
 from onnxfit.precision.analysis.ranges import limits_of
 from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.sensitivity.backward import Backward, Seed
@@ -95,7 +96,14 @@ class _Meter:
         for index, g in incoming.items():
             value, ours = node.inputs[index], [*own.inputs, None][min(index, len(own.inputs))]
             if value is not None and ours is not None:
-                self.read_value(value, g, (own, *_holders(ours)))
+                holders = _holders(ours)
+                tables = [each for each in holders if isinstance(each, ir.Value)]
+                is_looked_up = all(isinstance(h, ir.Value) or h.op_type in MOVERS for h in holders)
+                if is_looked_up and tables and None not in map(constant_tensor, tables):
+                    factor = max(map(self._inexactness, tables))
+                else:
+                    factor = 1.0
+                self.read_value(value, g, (own, *holders), factor)
         if narrow_sums and own in self._survey.depths:
             # Each term of a sum rounds all that came before it.
             self.read_value(node.outputs[0], outgoing, (own,), self._survey.depths[own] / 2)
@@ -127,7 +135,19 @@ class _Meter:
             effect = b.ReduceSum(effect, axes=others, keepdims=0) if others else effect
             self._read(squares(b, b.Mul(effect, error) if index == 2 else effect), items, 1.0)
         elif size > 1 and self.accounts:
-            self.accounts.append((items, *self._last_input))
+            reading, factor = self._last_input
+            self.accounts.append((items, reading, factor * self._inexactness(weight)))
+
+    def _inexactness(self, weight: ir.Value) -> float:
+        """Return a weight's squared error beside the usual one. Many were trained in 16 bits."""
+        assert weight.const_value is not None
+        exact = next(chunks(weight.const_value))
+        with np.errstate(all="ignore"):
+            error = exact.astype(self._dtype.numpy()).astype(np.float32) - exact
+            return (
+                float(np.nan_to_num(error @ error / (exact @ exact), nan=0.0))
+                / self._limits.step**2
+            )
 
     def _read(self, reading: ir.Value, items: tuple[Item, ...], factor: float) -> None:
         self.accounts.append((items, len(self.readings), factor))

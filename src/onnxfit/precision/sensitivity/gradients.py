@@ -210,7 +210,8 @@ def _softmax(b: Builder, node: ir.Node, _: int, g: Value) -> Value:
     y, axes = node.outputs[0], [attribute(node, "axis", -1)]
     if node.op_type == "LogSoftmax":
         return b.Sub(g, b.Mul(b.Exp(y), b.ReduceSum(g, axes=axes)))
-    return b.Mul(y, b.Sub(g, b.ReduceSum(b.Mul(g, y), axes=axes)))
+    # A row that is all padding may be NaN, which the graph then replaces.
+    return _finite(b, b.Mul(y, b.Sub(g, b.ReduceSum(b.Mul(g, y), axes=axes))))
 
 
 def _reduction(b: Builder, node: ir.Node, _: int, g: Value) -> Value | None:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxfit.graph.constants import attribute, constant_tensor, operand
 from onnxfit.graph.shapes import dims, rank, static_shape
 from onnxfit.graph.tensors import Array, chunks
+from onnxfit.passes.simplify.layout.transposes import permutation
 from onnxfit.precision.analysis.bounds.bound import (
     UNBOUNDED,
     ZERO,
@@ -91,6 +92,13 @@ def _matrix_product(node: ir.Node, x: Bound, weights: Bound) -> Array:
     is_plain = not attribute(node, "transA")
     if tensor is not None and len(tensor.shape) == 2 and is_plain:
         return _by_weights(tensor, x, -1, 1 if attribute(node, "transB") else 0)
+    turn = node.inputs[1].producer() if node.inputs[1] and node.op_type == "MatMul" else None
+    if (
+        permutation(turn) == (1, 0)
+        and turn
+        and (tied := constant_tensor(turn.inputs[0])) is not None
+    ):
+        return _by_weights(tied, x, -1, 1)
     if not left or not right or len(right) < 2 or node.op_type == "Gemm" or len(left) < 2:
         terms = (left or [None])[-1 if is_plain else 0] or math.inf
         return np.array(x.peak * weights.peak * terms)
