@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit.commands import job
-from onnxfit.commands.device import find_device
+from onnxfit.commands.device import find_device, named
 from onnxfit.errors import GraphError, RunnerError, UsageError, VerificationError
 from onnxfit.files.destination import MARK
 from onnxfit.files.formats import detect_format
@@ -32,7 +32,7 @@ from onnxfit.precision.plan import Plan
 from onnxfit.report import records, words
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
-from onnxfit.runtimes.devices import Device
+from onnxfit.runtimes.devices import Device, Refusal
 from onnxfit.targets import Profile, load_profile
 from onnxfit.verify.examine import Examination, Examiner, Stored
 from onnxfit.verify.trace import Tracer
@@ -46,7 +46,8 @@ _REPLAN = "onnxfit convert --precision {} keeps this in float32, best from the f
 
 def check(given: object, against: object | None, workspace: Workspace) -> Result:
     """Check a model. With no source to hold it against, its own float32 form is the reference."""
-    options, profile = workspace.options, load_profile(workspace.options.target)
+    options = workspace.options
+    profile = load_profile(options.target, options.target_python)
     if isinstance(given, str | os.PathLike) and detect_format(Path(given)) != "onnx":
         raise UsageError(f"check takes an ONNX model; give {given} to convert, or to --against")
     result = Result(
@@ -225,7 +226,8 @@ def _run(
         found = examiner.examine(_stored(own, given, workspace))
     except RunnerError as error:
         cure = f"onnxfit convert --target {examiner.profile.name} fits it to the runtime"
-        problems.append(Problem("", str(error), cure))
+        node = named(error, examiner.device)[0] if isinstance(error, Refusal) else ""
+        problems.append(Problem(node, str(error), cure))
     if found.verdicts and found.worst.findings and (found.worst.excess > 1 or options.report):
         errors, divergences = _divergences(found, seen, fix)
         problems = [*divergences[:1], *problems, *divergences[1:]]

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfit.commands import job
-from onnxfit.commands.device import find_device
+from onnxfit.commands.device import find_device, without_refused
 from onnxfit.commands.drafts import Drafts, Outcome
 from onnxfit.commands.preparation import Preparation, Prepared
 from onnxfit.errors import UsageError
@@ -25,6 +25,7 @@ from onnxfit.passes.prepare import choose_type
 from onnxfit.passes.simplify.passes import FOLD_AFFINE
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
+from onnxfit.runtimes.devices import Refusal
 from onnxfit.targets import load_profile
 from onnxfit.verify.examine import Examination, Examiner
 
@@ -35,7 +36,8 @@ def convert(
     given: object, output: PathLike | None, workspace: Workspace, publication: Publication
 ) -> Result:
     """Convert a source, and keep its files for publication unless the result has problems."""
-    options, profile = workspace.options, load_profile(workspace.options.target)
+    options = workspace.options
+    profile = load_profile(options.target, options.target_python)
 
     # 1. Find a place for the result, and start the target's runtime.
     source_path = Path(given) if isinstance(given, str | os.PathLike) else None
@@ -74,7 +76,17 @@ def convert(
 
         # 5. Plan a type for each node, write a draft, verify that file, and search if it is off.
         drafts = Drafts(draft, options, profile, narrow, device)
-        outcome = drafts.settle(prepared, examiner)
+        while True:
+            try:
+                outcome = drafts.settle(prepared, examiner)
+                break
+            except Refusal as refusal:  # Find the node, and fit the target again without it.
+                if examiner is None:
+                    raise
+                drafts.profile = without_refused(drafts.profile, refusal, device)
+                preparation = replace(preparation, profile=drafts.profile)
+                prepared = preparation.without(())
+                examiner = examiner.planning_from(prepared.model)
 
         # 6. If a pass is what moved the answers, do step 5 again without it.
         if examiner is not None and outcome.is_out_of_tolerance:

@@ -128,4 +128,5 @@ def label(options: Options, profile: Profile) -> str | None:
         return options.precision
     if profile.rounds_float32:
         return "fp16"
-    return None if profile.name == "generic" else Path(options.target).stem
+    stem = profile.name if options.target == profile.name else Path(options.target).stem
+    return None if profile.name == "generic" else stem

@@ -15,6 +15,7 @@ from onnxfit.graph.kinds import REARRANGERS
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, read_values
 from onnxfit.graph.tensors import Array
+from onnxfit.runtimes.devices import Refusal
 from onnxfit.samples import Sample
 from onnxfit.verify.compare import relative_error
 from onnxfit.verify.harness import Harness, Subject
@@ -57,7 +58,10 @@ class Tracer:
 
     def errors(self, subject: Subject) -> dict[str, float]:
         """Return the relative error of each value that both models compute."""
-        picks = self._read(subject)
+        try:
+            picks = self._read(subject)
+        except Refusal:  # Not every device has the operators that the taps are made of.
+            return {}
         return {k: relative_error(picks[k], true) for k, true in self.truth.items() if k in picks}
 
     def first_divergence(self, errors: Mapping[str, float], limit: float) -> Divergence | None:

@@ -107,7 +107,8 @@ def test_another_release_is_not_the_target_s_runtime(saved):
         onnxfit.convert(source, target="opencv", target_python=installed.python("opencv@4"))
     with pytest.raises(onnxfit.MissingRuntimeError, match=r"is for 1\.16"):
         onnxfit.convert(source, target="cpu@1.16", target_python=sys.executable)
-    assert onnxfit.convert(source, target="cpu@1.16").evidence == "simulated"
+    result = onnxfit.convert(source, target="cpu@1.16")
+    assert (result.evidence, result.path.stem[-9:]) == ("simulated", "_cpu@1.16")
 
 
 def test_a_plain_result_for_the_cpu_loads_on_the_oldest_release(tmp_path):
@@ -126,3 +127,16 @@ def test_a_plain_result_for_the_cpu_loads_on_the_oldest_release(tmp_path):
         np.testing.assert_array_equal(
             device.load(result.path).run(feed)[labels], run(model, feed)[0]
         )
+
+
+def test_the_installation_decides_the_opset_the_ir_version_and_the_kernels(saved):
+    source = saved("(uint8[2] x) => (uint8[2] y) { y = Add(x, x) }", opset=21)
+    python = installed.python("cpu@1.16")
+
+    found = onnxfit.check(source, target="cpu", target_python=python)
+    result = onnxfit.convert(source, target="cpu", target_python=python)
+
+    causes = " ".join(problem.cause for problem in found.problems)
+    assert all(words in causes for words in ("opset 21", "IR version 10", "lacks Add on uint8"))
+    assert result.path.name.endswith("_cpu.onnx")
+    assert (result.evidence, result.opset, result.versions["onnxruntime"]) == ("ran", 19, "1.16.0")
