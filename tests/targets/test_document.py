@@ -197,3 +197,4 @@ def test_any_profile_reads_back_as_it_was_written(name, description, kernels):
     profile = Profile(name, description + "\x7f", operators=operators)
 
     assert parse_profile(render_profile(profile), "mine") == profile
+    assert render_profile(profile).isascii()

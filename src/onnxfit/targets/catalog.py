@@ -42,8 +42,7 @@ def load_profile(target: PathLike, python: PathLike | None = None) -> Profile:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"{path} is not a profile: it has more than {_MOST_BYTES:,} bytes")
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        text = path.read_text(json.detect_encoding(path.read_bytes()))
     except OSError as error:
         raise InputError(f"cannot read the profile {path}: {error.strerror}") from None
     except UnicodeDecodeError:

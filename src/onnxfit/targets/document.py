@@ -271,5 +271,6 @@ def _key(name: str) -> str:
 def _literal(value: object) -> str:
     if isinstance(value, Mapping) and value:
         return "{ " + ", ".join(f"{_key(k)} = {_literal(v)}" for k, v in value.items()) + " }"
-    # TOML spells these as JSON does, but for the delete character.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    # TOML spells these as JSON does, but for its escapes. ASCII survives any shell's redirection.
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub(r"[^ -~]", lambda found: f"\\U{ord(found[0]):08x}", text)

@@ -133,7 +133,11 @@ class Examiner:
         # The file runs while its simulation is being built, unless both draw on the noise.
         wait = as_it_is if noise else in_background(as_it_is)
         if rounds:
-            verdicts.append(self._directly(replace(plain, is_thorough=True)))
+            try:
+                verdicts.append(self._directly(replace(plain, is_thorough=True)))
+            except RunnerError:
+                wait()  # If the file crashed the runtime that both share, that is the cause.
+                raise
         return verdicts + wait()
 
     def _directly(self, subject: Subject) -> Verdict:
@@ -173,7 +177,7 @@ class Examiner:
         if borrowed := standard.borrowed:
             found.notes.append(
                 f"{listing(borrowed)} could be compared only with the import, since the source's"
-                " runtime draws other random numbers or is wrong there."
+                " runtime draws other random numbers there, or cannot compute it."
             )
         ports = {port.name for port in self.harness.baseline.graph.outputs}
         left_out = ports - findings.keys() - self.harness.state.keys()

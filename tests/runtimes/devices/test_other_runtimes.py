@@ -140,3 +140,14 @@ def test_the_installation_decides_the_opset_the_ir_version_and_the_kernels(saved
     assert all(words in causes for words in ("opset 21", "IR version 10", "lacks Add on uint8"))
     assert result.path.name.endswith("_cpu.onnx")
     assert (result.evidence, result.opset, result.versions["onnxruntime"]) == ("ran", 19, "1.16.0")
+
+
+def test_qnn_takes_activations_of_16_bits(saved):
+    text = """(float[4, 32] x) => (float[32, 4] y) {
+        q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
+        w = DequantizeLinear(stored, step)  h = MatMul(d, w)  r = QuantizeLinear(h, step, zero)
+        t = Transpose(r)  y = DequantizeLinear(t, step, zero) }"""
+    stored = normal(32, 32, std=30).astype(np.int8)
+    source = saved(text, {"step": np.float32(2e-3), "zero": np.uint16(30000), "stored": stored}, 21)
+
+    converted(source, "qnn", {"x": normal(4, 32)}, 1e-2)

@@ -1,4 +1,4 @@
-"""For runtimes that know 8-bit values only by the quantisers on both sides of an operator."""
+"""For runtimes that know quantised values only by the quantisers on both sides of an operator."""
 
 from __future__ import annotations
 
@@ -17,18 +17,22 @@ from onnxfit.passes.legalize.integer_ranges import SELECTING
 from onnxfit.passes.rewrite import copy_node, first, is_private, kind, set_input, substitute
 from onnxfit.passes.simplify.qdq.groups import is_per_tensor, zero_point
 
-_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+_BYTES, _WORDS = (ir.DataType.INT8, ir.DataType.UINT8), (ir.DataType.INT16, ir.DataType.UINT16)
+_WIDE_QUANTIZERS_OPSET = 21
 _BY_ORDER = SELECTING | {"Clip", "Pad", "ArgMax", "ArgMin"}
 """They give the same on steps as on the numbers that those stand for."""
 
 
 def ungrouped(model: ir.Model) -> list[ir.Node]:
+    has_wide = model.opset_imports.get("", 0) >= _WIDE_QUANTIZERS_OPSET
+    types = (*_BYTES, *(_WORDS if has_wide else ()))
+
     def is_hit(node: ir.Node) -> bool:
         if kind(node) in QUANTIZERS:
             return operand(node, 2) is None and static_shape(node.inputs[1]) is not None
         if kind(node) == "Clip" and is_private(node.outputs[0]) and is_grouped(node):
             return is_per_tensor(node.outputs[0].consumers()[0])
-        return kind(node) in _BY_ORDER and node.op_type != "Where" and first(node).dtype in _BYTES
+        return kind(node) in _BY_ORDER and node.op_type != "Where" and first(node).dtype in types
 
     return list(filter(is_hit, all_nodes(model.graph)))
 
@@ -39,7 +43,7 @@ def group(model: ir.Model, node: ir.Node) -> None:
         dtype = node.outputs[0].dtype if node.op_type == "QuantizeLinear" else dtype
         set_input(node, 2, b.const(np.zeros(static_shape(node.inputs[1]) or ()), dtype))
         return
-    if dtype in _BYTES:
+    if dtype is not None and dtype.is_integer():
         _put_between_quantizers(b, node, dtype)
     if node.op_type == "Clip":
         _split_clip(b, node)

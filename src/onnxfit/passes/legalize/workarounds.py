@@ -185,7 +185,7 @@ WORKAROUNDS = {
     "qdq-groups": Workaround(
         ungrouped,
         group,
-        "takes 8-bit values only between quantisers that name their zero points",
+        "takes quantised values only between quantisers that name their zero points",
         "has those around each such node",
     ),
     "uint8-constants": Workaround(
