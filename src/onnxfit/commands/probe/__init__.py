@@ -17,7 +17,7 @@ from onnxfit.errors import LimitError, RunnerError, UsageError
 from onnxfit.graph.node_types import types_of
 from onnxfit.graph.schemas import Schema, type_string
 from onnxfit.options import Options
-from onnxfit.passes.legalize.workarounds import WORKAROUNDS
+from onnxfit.passes.legalize.workarounds import workarounds_of
 from onnxfit.runtimes.devices import Device, open_device
 from onnxfit.targets import Profile, list_profiles, load_profile
 from onnxfit.targets.compact import Types, Version, compact, versions_of
@@ -42,18 +42,25 @@ def probe(name: str, options: Options, *, only: Collection[str] | None = None) -
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxfit-"))
         device = open_device(base, options, cleanup)
-        harness = _Bench(device, base, Path(folder, "specimen.onnx"))
-        harness.profile = base = replace(base, max_opset=harness.newest_opset())
+        prober = _Prober(device, base, Path(folder, "specimen.onnx"))
+        prober.profile = base = replace(base, max_opset=prober.newest_opset())
         operators = dict(base.operators)
         for op_type in specimens() if only is None else only:
             options.progress(f"probing {op_type}")
-            if (kernels := harness.kernels(op_type)) is not None:
+            if any(map(_has_conditions, operators.get(("", op_type), ()))):
+                continue
+            if (kernels := prober.kernels(op_type)) is not None:
                 operators["", op_type] = kernels
         versions = ", ".join(f"{package} {v}" for package, v in device.versions().items())
     if not base.accepts_unlisted:
         operators = {operator: kernels for operator, kernels in operators.items() if kernels}
     description = f"{base.description.partition(' (probed')[0]} (probed with {versions})"
     return replace(base, description=description, operators=operators)
+
+
+def _has_conditions(kernel: Kernel) -> bool:
+    """No probe would find those again."""
+    return kernel != Kernel(kernel.types, kernel.since, kernel.until)
 
 
 def _starting_point(name: str) -> Profile:
@@ -77,7 +84,7 @@ def _starting_point(name: str) -> Profile:
     )
 
 
-class _Bench:
+class _Prober:
     """A runtime, and the file through which it is given one model after another."""
 
     def __init__(self, device: Device, profile: Profile, path: Path) -> None:
@@ -147,8 +154,9 @@ class _Bench:
 
     def _takes(self, model: ir.Model, *, on_device: bool = True) -> bool:
         model = ir.from_proto(ir.to_proto(model))
-        if "bool-outputs" in self.profile.workarounds:
-            WORKAROUNDS["bool-outputs"].apply(model)
+        for workaround in workarounds_of(self.profile):
+            if workaround.is_late:
+                workaround.apply(model)
         opsets = [onnx.helper.make_opsetid("", model.opset_imports[""])]
         model.ir_version = max(4, onnx.helper.find_min_ir_version_for(opsets))
         onnx.save(ir.to_proto(model), self._path)
