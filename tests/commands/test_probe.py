@@ -68,10 +68,11 @@ def test_what_cannot_be_probed_says_why():
 
 
 def test_qnn_keeps_its_conditions_and_takes_bytes_in_groups(tmp_path):
-    settings = 'extends = "qnn"\nmin_opset = 23\n[operators]\nTranspose = false'
-    python = installed.python("qnn")
+    text = 'format = 2\nname = "x"\nextends = "qnn"\nmin_opset = 23\n[operators]\nTranspose = false'
+    (path := tmp_path / "mine.toml").write_text(text)
+    options = Options(target_python=installed.python("qnn"))
 
-    profile = probed(tmp_path, settings, ["Transpose", "DequantizeLinear"], target_python=python)
+    profile = probe(str(path), options, only=["Transpose", "DequantizeLinear"])
 
     assert [takes(profile, "Transpose", 23, T=kind) for kind in ("int8", "double")] == [True, False]
     assert profile.operators["", "DequantizeLinear"][0].constant

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -198,3 +199,12 @@ def test_any_profile_reads_back_as_it_was_written(name, description, kernels):
 
     assert parse_profile(render_profile(profile), "mine") == profile
     assert render_profile(profile).isascii()
+
+
+def test_a_dequantised_constant_is_a_constant():
+    text = """(float[1, 2] x) => (float[1, 2] y) {
+        bias = DequantizeLinear(stored, step)  h = Gemm(x, w, bias)  y = Gemm(x, w, h) }"""
+    weights = {"stored": np.int32([1, 2]), "step": np.float32(0.5), "w": np.eye(2, dtype="f")}
+    model, qnn = parse(text, weights), load_profile("qnn")
+
+    assert [qnn.takes(model, node, {}) for node in model.graph] == [True, True, False]

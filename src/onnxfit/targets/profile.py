@@ -70,7 +70,7 @@ class Kernel:
             return False
         schema = schema_of(model, node) if self.constant else None
         fixed = (operand(node, schema.position(name)) for name in self.constant) if schema else ()
-        return all(map(is_fixed, fixed)) and all(
+        return all(is_fixed(value, "DequantizeLinear") for value in fixed) and all(
             _is_among(setting(model, node, name), choices) for name, choices in self.values.items()
         )
 

@@ -14,6 +14,7 @@ from onnxfit.passes.legalize.functions import expand_function
 from onnxfit.passes.legalize.lowerings import LOWERINGS
 from onnxfit.passes.legalize.lowerings.arithmetic import extreme_by_wrapping, extreme_of_complement
 from onnxfit.passes.legalize.lowerings.movement import crop_by_slicing
+from onnxfit.passes.legalize.lowerings.quantization import dequantize_by_one
 from onnxfit.passes.legalize.lowerings.registry import ERRORS
 from onnxfit.passes.legalize.opsets import move_to_opset
 from tests.passes.legalize.operator_cases import NO_KERNEL, cases
@@ -55,7 +56,11 @@ def test_a_lowering_passes_its_operator_s_cases(op_type, lowering):
 
     assert {name: fault for name, fault in faults.items() if fault} == {}
     # Those have tests of their own.
-    assert faults or lowering is extreme_of_complement or "ranks" in lowering.__module__
+    assert (
+        faults
+        or lowering in (extreme_of_complement, dequantize_by_one)
+        or "ranks" in lowering.__module__
+    )
 
 
 @pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin"])
@@ -211,3 +216,14 @@ def test_negative_padding_crops_at_any_size(pads, mode, opset):
 
     assert lower(model, crop_by_slicing)
     np.testing.assert_equal([run(model, feed) for feed in feeds], expected)
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+@pytest.mark.parametrize(("result", "number"), [("float", 1), ("int32", 6), ("bool", 9)])
+def test_a_cast_of_bytes_is_a_dequantiser(kind, result, number):
+    model = parse(f"({kind}[n] x) => ({result}[n] y) {{ y = Cast<to={number}>(x) }}")
+    feed = {"x": np.arange(256).astype(kind)}
+    expected = run(model, feed)
+
+    assert lower(model, dequantize_by_one)
+    np.testing.assert_equal(run(model, feed), expected)

@@ -16,6 +16,7 @@ from onnxfit.graph.edit import following, interpose
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.passes.legalize.integer_ranges import Ranges, is_whole
+from onnxfit.passes.legalize.lowerings.quantization import dequantize_by_one
 from onnxfit.passes.legalize.qdq_groups import group, ungrouped
 from onnxfit.passes.legalize.retyping import INDEXING, flipped
 from onnxfit.passes.rewrite import first, kind, set_input, substitute, take_name
@@ -143,10 +144,8 @@ def _store_signed(model: ir.Model, node: ir.Node) -> None:
 
 
 def _dequantize(model: ir.Model, node: ir.Node) -> None:
-    b = Builder(model, before=node)
-    result = b.DequantizeLinear(first(node), np.float32(1), np.int8(0))
-    result = b.cast(result, node.outputs[0].dtype or ir.DataType.FLOAT)
-    substitute(model, node, take_name(model, result, node.outputs[0]))
+    if isinstance(result := dequantize_by_one(Builder(model, before=node), node), ir.Value):
+        substitute(model, node, take_name(model, result, node.outputs[0]))
 
 
 def _norms_without_bias(model: ir.Model) -> list[ir.Node]:

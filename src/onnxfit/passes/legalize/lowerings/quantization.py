@@ -5,6 +5,7 @@ Between a lowered quantiser and its readers the steps stay floats, so no 8-bit v
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
@@ -48,6 +49,17 @@ def quantize(b: Builder, node: ir.Node) -> Lowered:
     zero = zero or 0.0
     steps = b.Clip(steps, min=dtype.min - zero, max=dtype.max - zero)
     return cast_exactly(b, b.Add(steps, zero) if zero else steps, dtype)
+
+
+@lowers("Cast")
+def dequantize_by_one(b: Builder, node: ir.Node) -> Lowered:
+    (x,) = given(node)
+    if x.dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
+        return None
+    if (wanted := dtype_of(node.outputs[0])).is_integer() and wanted.bitwidth < 32:
+        return None  # An integer that does not fit wraps around, and a float need not.
+    real = b.DequantizeLinear(x, np.float32(1), b.const(0, x.dtype))
+    return b.cast(real, wanted)
 
 
 def _per_channel(b: Builder, node: ir.Node, index: int) -> ir.Value | None:
