@@ -111,3 +111,26 @@ def test_layers_are_found_in_every_file_format(tf, keras, imported, tmp_path, na
     result, x = imported(tmp_path / name), normal(2, 5, FEATURES)
     assert_one_node(result, "GRU")
     result.assert_gives(model(x), x)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_model_that_was_exported_on_a_gpu(tf, imported, tmp_path, monkeypatch, kind, masked):
+    import keras
+
+    layer = getattr(keras.layers, kind)(UNITS, return_sequences=True, return_state=True)
+    model = build(keras, keras.layers.Bidirectional(layer), masked=masked)
+    x = normal(3, 5, FEATURES) * (np.arange(5) < np.array([[5], [2], [4]]))[..., None]
+    expected = model(x)
+    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    model.export(tmp_path, verbose=False)
+    assert b"CudnnRNNV3" in (tmp_path / "saved_model.pb").read_bytes()
+    result = imported(tmp_path)
+    assert (result.operators[kind] > 0, result.operators["Loop"]) == (True, 0)
+    result.assert_gives(expected, x)
+
+
+def test_the_gpu_variant_that_keras_2_saves_is_not_used(tf, imported, tmp_path):
+    keras = pytest.importorskip("tf_keras")
+    build(keras, keras.layers.LSTM(UNITS)).save(tmp_path)
+    assert not imported(tmp_path).source.notes

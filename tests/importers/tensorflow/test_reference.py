@@ -83,3 +83,16 @@ def test_a_graph_from_quantisation_aware_training_is_judged_as_quantised(tf, tmp
     function, data = tf.function(network, [tf.TensorSpec([None, 64])]), {"x": normal(8, 64)}
     result = onnxfit.convert(function, tmp_path / "model.onnx", precision="fp16", data=data)
     assert any("without the rounding" in output.run for output in result.outputs)
+
+
+def test_a_wrong_import_is_refused_with_its_first_wrong_node(tf, tmp_path, wrong_tanh):
+    function = tf.function(lambda x: tf.tanh(x, "squash") @ WEIGHTS, [tf.TensorSpec([None, 3])])
+    with pytest.raises(VerificationError, match="first at the node 'squash:0'"):
+        onnxfit.convert(function, tmp_path / "model.onnx")
+
+
+def test_an_empty_batch_does_not_condemn_a_convolution(tf, tmp_path):
+    function = tf.function(
+        lambda x: tf.nn.conv2d(x, normal(3, 3, 2, 4), 1, "SAME"), [tf.TensorSpec([None, 5, 5, 2])]
+    )
+    assert onnxfit.convert(function, tmp_path / "model.onnx").evidence == "ran"

@@ -39,13 +39,13 @@ def tables():
     return "\n".join(lines) + "\n"
 
 
-def current_page():
-    before, _, rest = PAGE.read_text(encoding="utf-8").partition(START)
-    return before + START + tables() + END + rest.partition(END)[2]
+def with_table(page, table):
+    before, _, rest = page.read_text(encoding="utf-8").partition(START)
+    return before + START + table + END + rest.partition(END)[2]
 
 
 def test_the_page_is_current():
-    assert PAGE.read_text(encoding="utf-8") == current_page(), __doc__
+    assert PAGE.read_text(encoding="utf-8") == with_table(PAGE, tables()), __doc__
 
 
 def test_nearly_every_builtin_is_supported():
@@ -54,4 +54,4 @@ def test_nearly_every_builtin_is_supported():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(current_page(), encoding="utf-8")
+    PAGE.write_text(with_table(PAGE, tables()), encoding="utf-8")

@@ -13,7 +13,7 @@ from onnxfit.graph.clone import clone
 from onnxfit.graph.constants import attribute
 from onnxfit.graph.edit import redirect, remove_unused, replace_node
 from onnxfit.graph.floats import tensor_type
-from onnxfit.graph.kinds import MULTIPLIERS, RANDOM
+from onnxfit.graph.kinds import CONVOLUTIONS, MULTIPLIERS, RANDOM
 from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.scopes import all_nodes, read_values
 from onnxfit.graph.tensors import Array
@@ -45,7 +45,11 @@ class TensorFlowReference:
         self._defaults, self._nodes = facts.defaults, nodes
 
     def run(self, steps: Sequence[Feed]) -> Expected:
-        return Expected(self._tensorflow.ask("run", "running the source", steps=self._fed(steps)))
+        answers = self._tensorflow.ask("run", "running the source", steps=self._fed(steps))
+        if self._nodes.convolves and _has_no_rows(steps[0]) and _has_no_rows(answers[0]):
+            # Its oneDNN kernels then give a result the shape of their input.
+            raise RunnerError("TensorFlow does not convolve an empty batch to the right shape")
+        return Expected(answers)
 
     def check_layers(self, steps: Sequence[Feed]) -> bool:
         return self._nodes.run(self._tensorflow, self._fed(steps))
@@ -72,6 +76,7 @@ class NodeCheck:
         tolerance: float,
     ) -> None:
         self._model, self._state, self._runtime = clone(model), state, runtime
+        self.convolves = any(node.op_type in CONVOLUTIONS for node in all_nodes(model.graph))
         self._tolerance = max(tolerance, FLOAT_TOLERANCE)
         self._tensors: dict[str, str] = {}
         """TensorFlow's name for each value that it has too, in order."""
@@ -176,6 +181,10 @@ class NodeCheck:
                 f" ({self._kinds[name]}): on TensorFlow's own inputs to it, its result {fault}."
                 " --outputs can take the part before it"
             )
+
+
+def _has_no_rows(values: Feed) -> bool:
+    return any(np.shape(value)[:1] == (0,) for value in values.values())
 
 
 def _drawn(graph: ir.Graph) -> set[str]:

@@ -13,6 +13,8 @@ from onnxfit.importers.source import Workspace
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import Feed
 
+_CUDNN = "cuDNN's recurrent layers need a GPU, so the reference computes them in plain operators."
+
 
 def require_package(package: str, purpose: str) -> None:
     if find_spec(package) is None:
@@ -53,9 +55,11 @@ class Facts:
     defaults: Feed
     narrow: Sequence[str]
     """The 16-bit types that the source computes in."""
+    has_cudnn: bool
 
     def notes(self) -> list[str]:
         return [
+            *[_CUDNN] * self.has_cudnn,
             *(
                 f"The input {name} has no shape in the source, so it is declared {_words(sizes)};"
                 " --shape sets another."

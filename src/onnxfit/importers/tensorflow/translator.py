@@ -42,6 +42,7 @@ class GraphTranslator(Translator):
         for node in reversed(added):
             for old, new in zip(node.outputs, self._folded(node) or (), strict=False):
                 redirect(old, folded.setdefault(old, new))
+                old.name = fresh_name(self.model, f"{old.name}/folded")  # The constant took it.
         for tensor in b.operator.outputs:
             if isinstance(value := scope[tensor], Value):
                 value = scope[tensor] = folded.get(value, value)

@@ -30,6 +30,7 @@ def test_quotients_and_what_is_near_zero(tf, same):
         m, raw, whole = tf.math, tf.raw_ops, tf.cast(x * 20, tf.int32)
         some, divisor = tf.round(y), tf.cast(tf.sign(y) * 3, tf.int32)
         return [
+            *(m.lgamma(x * 3), m.lgamma(y * y * 50), tf.matmul(x, y, True, a_is_sparse=True)),
             *(m.log1p(x * 1e-6), m.expm1(x * 1e-6), m.log1p(x * x * 0.01), m.expm1(x * 0.01)),
             *(m.multiply_no_nan(x / some, some), m.xdivy(some, x), m.xlogy(some, y * y)),
             *(m.xlog1py(some, y * y), tf.truncatediv(x, y), tf.truncatemod(x, y), raw.Inv(x=x)),
@@ -87,7 +88,11 @@ def test_a_models_own_gradients(tf, same):
             h = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, kernel, 2, "SAME"), bias))
             h = tf.nn.max_pool2d(tf.tanh(h) * tf.sigmoid(h), 2, 1, "VALID")[:, 1:]
             h = tf.math.rsqrt(tf.nn.softplus(h)) + tf.sqrt(1 + h) * tf.reduce_mean(h, 3, True)
-            score = tf.reduce_sum(tf.nn.relu6(h) + tf.nn.leaky_relu(h - 2) + tf.math.reciprocal(h))
+            score = tf.reduce_sum(
+                tf.nn.relu6(h)
+                + tf.nn.selu(tf.nn.elu(tf.nn.leaky_relu(h - 2)))
+                + tf.math.reciprocal(h)
+            )
         return tape.gradient(score, [x, bias])
 
     same(saliency, [normal(2, 7, 6, 2)], [normal(1, 7, 6, 2)])

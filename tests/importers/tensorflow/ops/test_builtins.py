@@ -16,5 +16,5 @@ def test_a_tflite_file_may_hold_them_too(tf, tmp_path):
 
 
 def test_one_error_lists_every_missing_operator(tf, traced):
-    with pytest.raises(UnsupportedError, match="lacks: Qr, Svd"):
-        traced(lambda x: tf.linalg.svd(tf.linalg.qr(x)[0]), [3, 3])
+    with pytest.raises(UnsupportedError, match="lacks: Lu, Qr"):
+        traced(lambda x: tf.linalg.lu(tf.linalg.qr(x)[0]), [3, 3])

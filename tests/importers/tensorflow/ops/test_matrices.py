@@ -42,6 +42,7 @@ def test_linear_algebra(tf, same, order):
         return [
             *(linalg.inv(x), linalg.inv(x, adjoint=True), linalg.solve(x, right), factor),
             *(linalg.det(x), linalg.slogdet(x), linalg.cholesky_solve(factor, right)),
+            *(linalg.eigvalsh(x), linalg.svd(x)[0], linalg.svd(right, compute_uv=False)),
         ]
 
     swapped = np.eye(order, dtype=np.float32)[None, ::-1]  # Its first pivot would be 0.
@@ -52,3 +53,8 @@ def test_linear_algebra(tf, same, order):
 def test_an_inverse_needs_a_known_size(tf, traced):
     with pytest.raises(UnsupportedError, match="MatrixInverse of a size that is dynamic"):
         traced(tf.linalg.inv, [None, None])
+
+
+def test_eigenvectors_are_refused(tf, traced):
+    with pytest.raises(UnsupportedError, match="whose signs no two runtimes agree on"):
+        traced(tf.linalg.eigh, [3, 3])

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.support import normal
@@ -48,3 +49,28 @@ def test_complex_arithmetic(tf, traced):
 
     arrays = normal(2, 3), normal(2, 3, seed=1)
     traced(arithmetic, [None, 3], [None, 3]).assert_gives(arithmetic(*arrays), *arrays)
+
+
+@pytest.mark.parametrize("window", [200, 256])
+def test_the_features_of_a_keyword_spotter(tf, same, window):
+    def features(audio, rate):
+        settings = {"input": audio, "window_size": window, "stride": 90}
+        power = tf.raw_ops.AudioSpectrogram(**settings, magnitude_squared=True)
+        return [
+            tf.raw_ops.AudioSpectrogram(**settings),
+            tf.raw_ops.Mfcc(spectrogram=power, sample_rate=16000, dct_coefficient_count=10),
+            tf.raw_ops.Mfcc(
+                spectrogram=power,
+                sample_rate=rate,
+                lower_frequency_limit=300,
+                filterbank_channel_count=20,
+            ),
+        ]
+
+    same(
+        features,
+        *(
+            [normal(n, 2), np.array(rate, np.int32)]
+            for n, rate in ((900, 8000), (400, 11025), (400, 7000))
+        ),
+    )

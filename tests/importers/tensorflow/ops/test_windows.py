@@ -91,6 +91,7 @@ def test_a_dilated_convolution_is_one_node(tf, same, padding):
     result = same(dilated, [normal(2, 7, 6, 2)], [normal(1, 6, 8, 2)], dynamic=(0, 1, 2))
     nodes = [node for node in result.source.model.graph if node.op_type == "Conv"]
     assert [node.attributes["dilations"].value for node in nodes] == [(2, 2), (1, 3), (3, 2)]
+    assert not result.operators["Mod"]  # No padding depends on the size.
 
 
 def test_channels_first(keras, imported):

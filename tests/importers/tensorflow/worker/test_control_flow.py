@@ -110,3 +110,23 @@ def test_a_choice_by_index(tf, same):
         lambda x, index: tf.switch_case(index, [lambda: x, lambda: -x]),
         [normal(2), np.array(5, np.int32)],
     )
+
+
+def test_a_branch_for_training_is_left_out(tf, frozen, imported):
+    statistics = [normal(3, seed=seed) ** 2 for seed in range(4)]
+
+    def build(v1):
+        x = v1.placeholder("float32", [None, 2, 2, 3])
+
+        def train():
+            return v1.nn.fused_batch_norm(x, *statistics[:2])[0] + v1.math.digamma(x)
+
+        def infer():
+            return v1.nn.fused_batch_norm(x, *statistics, is_training=False)[0]
+
+        v1.identity(v1.cond(v1.placeholder_with_default(False, []), train, infer), "y")
+
+    result, x = imported(frozen(build), outputs="y"), normal(2, 2, 2, 3)
+    wanted = tf.compat.v1.nn.fused_batch_norm(x, *statistics, is_training=False)[0]
+    np.testing.assert_allclose(result.run(x)[0], wanted, rtol=1e-5, atol=1e-6)
+    assert not result.operators["If"]

@@ -10,12 +10,13 @@ import onnx
 import pytest
 
 import onnxfit
-from onnxfit.errors import VerificationError
+from onnxfit.errors import RunnerError, VerificationError
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tflite import import_tflite, registry, windows
 from onnxfit.importers.tflite.context import Context
 from onnxfit.importers.tflite.reference import layers
 from onnxfit.options import Limits, Options
+from onnxfit.runtimes.litert import LiteRt, Unrunnable
 from onnxfit.runtimes.ort import OnnxRuntime
 from tests.importers.tflite.flatbuffer import Net, integers, run_steps, schema
 from tests.importers.tflite.test_part import two_branches, two_signatures
@@ -257,3 +258,15 @@ def test_a_path_that_is_not_utf8(tmp_path):
     net = Net()
     net.returns(net.op("ADD", [net.input(normal(4096), name="x"), normal(4096, seed=1)]))
     assert onnxfit.convert(net.save(folder / os.fsdecode(b"r\xe9seau.tflite"))).evidence == "ran"
+
+
+def test_a_crash_on_one_sample_leaves_the_reference_whole(reference, monkeypatch):
+    def crash(*_, **__):
+        raise Unrunnable("it crashed")
+
+    source, steps = reference(quantized_network()), [{"x": integers(1, 16, 16, 8)}]
+    source.run(steps)
+    with monkeypatch.context() as patch, pytest.raises(RunnerError, match="crashed"):
+        patch.setattr(LiteRt, "runs", crash)
+        source.run(steps)
+    assert source.run(steps).steps[0] and not source.notes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 import onnx_ir as ir
 
@@ -56,6 +58,20 @@ def _exact_near_zero(b: Context, x: Value, plain: Value, series: list[float]) ->
     for coefficient in (*series[1:], 1):
         total = b.Mul(b.Add(total, coefficient), small)
     return b.Where(b.Less(b.Abs(x), _NEAR_ZERO), total, plain)
+
+
+@flex("Lgamma")
+def log_gamma(b: Context, x: Value) -> Value:
+    """Stirling's series, six steps further out. Below a half, by reflection."""
+    is_low, wide = b.Less(x, 0.5), b.cast(x, ir.DataType.DOUBLE)
+    z = b.Where(is_low, b.Sub(1, wide), wide)
+    far, steps = b.Add(z, 6), reduce(b.Add, (b.Log(b.Add(z, step)) for step in range(6)))
+    square = b.Mul(far, far)
+    series = b.Div(b.Sub(1 / 12, b.Div(b.Sub(1 / 360, b.Div(1 / 1260, square)), square)), far)
+    leading = b.Sub(b.Mul(b.Sub(far, 0.5), b.Log(far)), b.Sub(far, np.log(2 * np.pi) / 2))
+    high = b.Sub(b.Add(leading, series), steps)
+    wave = b.Abs(b.Sin(b.Mul(b.Sub(wide, b.Floor(wide)), np.pi)))
+    return b.Where(is_low, b.Sub(b.Log(b.Div(np.pi, wave)), high), high)
 
 
 @flex("IsFinite")

@@ -25,6 +25,14 @@ def from_result(b: Context, y: Value, gradient: Value) -> Value:
     return b.Mul(gradient, slopes[op_name(b)]())
 
 
+@flex("EluGrad", "SeluGrad")
+def of_elu(b: Context, gradient: Value, y: Value) -> Value:
+    slope, floor = (
+        (1.0, 1.0) if op_name(b) == "EluGrad" else (1.0507009873554805, 1.7580993408473766)
+    )
+    return b.Mul(gradient, b.Where(b.Less(y, 0), b.Add(y, floor), slope))
+
+
 @flex("SoftplusGrad")
 def of_softplus(b: Context, gradient: Value, x: Value) -> Value:
     return b.Mul(gradient, b.Sigmoid(x))

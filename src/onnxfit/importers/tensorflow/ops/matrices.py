@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxfit.importers.tensorflow.ops.attributes import flex, op_name
-from onnxfit.importers.tflite.context import FLOAT, Context, Value
+from onnxfit.importers.tensorflow.ops.attributes import flex, is_read, op_name
+from onnxfit.importers.tflite.context import BOOL, FLOAT, INT64, Context, Value
 
+DOUBLE = ir.DataType.DOUBLE
+_SWEEPS = 10  # Each squares the error.
 _MOST_ROWS = 64
 """Elimination is spelled out, a few nodes for each row."""
 
@@ -246,3 +249,46 @@ def cholesky(b: Context, x: Value) -> Value:
         columns.append(b.Div(column, b.Sqrt(b.Slice(column, [step], [step + 1], [-2]))))
         x = b.Sub(x, b.Mul(columns[-1], _turned(b, columns[-1])))
     return b.Concat(*columns, axis=-1)
+
+
+@flex("SelfAdjointEigV2", "Svd")
+def spectrum(b: Context, x: Value) -> list[Value]:
+    """Eigenvalues rise, and singular values fall. Of a symmetric matrix the lower half counts."""
+    if any(is_read(b, tensor) for tensor in b.operator.outputs[1:]):
+        raise b.unsupported("with its vectors, whose signs no two runtimes agree on,")
+    if b.input(0).is_complex:
+        raise b.unsupported("on complex numbers")
+    x, (rows, columns), is_svd = b.cast(x, DOUBLE), b.fixed_dims(x, -2), op_name(b) == "Svd"
+    if is_svd:
+        x = b.MatMul(x, _turned(b, x)) if rows < columns else b.MatMul(_turned(b, x), x)
+    else:
+        x = b.Add(b.Trilu(x, upper=0), _turned(b, b.Trilu(x, np.int64(-1), upper=0)))
+    values = diagonals_of(b, _diagonalised(b, x))
+    values = b.node("TopK", values, [_order(b, x)], largest=is_svd, outputs=2).outputs[0]
+    return [b.Sqrt(b.Max(values, 0)) if is_svd else values] * len(b.operator.outputs)
+
+
+def _diagonalised(b: Context, x: Value) -> Value:
+    """Jacobi's method: each round turns one pair of axes so that their shared entry is 0."""
+    count, body = _order(b, x), b.nested("turn")
+    pairs = np.stack(np.triu_indices(count, 1), 1).astype(np.int64)
+    if not len(pairs):
+        return x
+    index, goes_on = (body.parameter(ir.TensorType(dtype), []) for dtype in (INT64, BOOL))
+    matrix = body.parameter(x.type, b.dims(x))
+    pair = body.Gather(_identity(b, x), body.Gather(pairs, body.Mod(index, len(pairs))))
+    block = body.MatMul(body.MatMul(pair, matrix), _turned(body, pair))
+    first, shared, second = (
+        body.Slice(block, [i, j], [i + 1, j + 1], [-2, -1]) for i, j in ((0, 0), (0, 1), (1, 1))
+    )
+    gap, twice = body.Sub(second, first), body.Mul(shared, 2)
+    root = body.Sqrt(body.Max(body.Add(body.Mul(gap, gap), body.Mul(twice, twice)), 1e-300))
+    tangent = body.Div(twice, body.Add(gap, body.Where(body.Less(gap, 0), body.Neg(root), root)))
+    secant = body.Sqrt(body.Add(body.Mul(tangent, tangent), 1))
+    turn = body.Div(body.Add(np.eye(2), body.Mul(tangent, np.array([[0.0, 1], [-1, 0]]))), secant)
+    change = body.MatMul(body.MatMul(_turned(body, pair), body.Sub(turn, np.eye(2))), pair)
+    whole = body.Add(_identity(b, x), change)
+    turned = body.MatMul(body.MatMul(_turned(body, whole), matrix), whole)
+    y = b.Loop(np.int64(_SWEEPS * len(pairs)), None, x, body=body.close([goes_on, turned]))
+    y.shape = x.shape
+    return y

@@ -19,7 +19,7 @@ from onnxfit.importers.tflite.fourier import (
 )
 from onnxfit.importers.tflite.ops.complex_numbers import magnitude
 from onnxfit.importers.tflite.ops.elementwise import atan2
-from onnxfit.importers.tflite.registry import complex_builtin
+from onnxfit.importers.tflite.registry import complex_builtin, custom
 
 _LONGEST_MATRIX = 1024
 """Up to this length, the inverse of a real transform is one product with its matrix."""
@@ -78,7 +78,7 @@ def quotient(b: Context, z: Value, w: Value) -> Value:
     return b.Div(complex_product(b, z, conjugate(b, w)), b.ReduceSumSquare(w, axes=[-1]))
 
 
-@flex("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+@flex("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "SparseMatMul")
 def matrix_product(
     b: Context,
     x: Value,
@@ -156,3 +156,43 @@ def _inverse_matrix(bins: int, length: int) -> Array:
     turns = np.outer(np.arange(bins), np.arange(length)) % length / length
     waves = counts[:, None] / length * np.exp(-2j * np.pi * turns).round(12)
     return np.stack([waves.real, waves.imag], 1).reshape(-1, length).astype(np.float32)
+
+
+@flex("AudioSpectrogram")
+@custom("AudioSpectrogram")
+def spectrogram(
+    b: Context, x: Value, *, window_size: int, stride: int, magnitude_squared: bool = False
+) -> Value:
+    """From [samples, channels] to [channels, frames, bins], under a periodic Hann window."""
+    starts = b.Unsqueeze(b.Range(0, b.Sub(b.size(x, 0), window_size - 1), stride), [1])
+    frames = b.Gather(b.Transpose(x), b.Add(starts, list(range(window_size))), axis=1)
+    window = np.hanning(window_size + 1)[:-1].astype(np.float32)
+    z = rfft(b, b.Mul(frames, window), 2, 1 << (window_size - 1).bit_length())
+    return b.ReduceSumSquare(z, [-1], keepdims=0) if magnitude_squared else magnitude(b, z)
+
+
+@flex("Mfcc")
+@custom("Mfcc")
+def cepstrum(
+    b: Context,
+    power: Value,
+    rate: Value,
+    *,
+    lower_frequency_limit: float = 20.0,
+    upper_frequency_limit: float = 4000.0,
+    filterbank_channel_count: int = 40,
+    dct_coefficient_count: int = 13,
+) -> Value:
+    """Triangles that are evenly spaced in mels sum the magnitudes, and a DCT follows their logs."""
+    (bins,), count = b.fixed_dims(power, 2), filterbank_channel_count
+    ends = np.log1p(np.array([lower_frequency_limit, upper_frequency_limit]) / 700)
+    width = b.Div(b.cast(b.reshape(rate, []), ir.DataType.DOUBLE), 2 * (bins - 1))
+    hertz = b.Mul(np.arange(bins, dtype=np.float64)[:, None], width)
+    places = b.Div(b.Sub(b.Log(b.Add(b.Div(hertz, 700), 1)), ends[0]), np.ptp(ends) / (count + 1))
+    triangles = b.Relu(b.cast(b.Sub(1, b.Abs(b.Sub(places, np.arange(1.0, count + 1)))), FLOAT))
+    is_used = b.Greater(b.Sub(hertz, b.Mul(width, 0.5)), lower_frequency_limit)
+    bands = b.MatMul(b.Sqrt(power), b.Where(is_used, triangles, 0))
+    angles = np.outer(np.arange(count) + 0.5, np.arange(dct_coefficient_count)) * np.pi / count
+    waves = (np.cos(angles) * (2 / count) ** 0.5).astype(np.float32)
+    fits = b.Greater(b.Mul(width, bins), upper_frequency_limit)  # Otherwise the kernel gives zeros.
+    return b.MatMul(b.Log(b.Max(bands, 1e-12)), b.Where(fits, b.const(waves), 0))

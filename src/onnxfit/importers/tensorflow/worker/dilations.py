@@ -70,10 +70,16 @@ def _padded(scope: Scope, start: Node, end: Node, rank: int) -> str:
         return scope.add(op, f"{start.name}/{op}", inputs, **settings)
 
     def less(padding: str, crop: str) -> str:
-        """With dynamic sizes, both are packed from scalars, and the excess is added as it is."""
-        padded, cropped = scope.made_by(padding, "Pack"), scope.made_by(crop, "Pack")
-        if padded and len(padded) == len(cropped):
-            return add("Pack", list(map(less, padded, cropped)), T=kind, N=len(padded), axis=0)
+        """With dynamic sizes the two are built alike, and the excess is one term of a sum."""
+        ours, theirs = scope.producer(padding), scope.producer(crop)
+        count = {"Pack": len(ours.input), "ConcatV2": -1, "StridedSlice": 1}.get(ours.op)
+        if count and (ours.op, len(ours.input)) == (theirs.op, len(theirs.input)):
+            settings = [[_constant(scope, t) for t in n.input[count:]] for n in (ours, theirs)]
+            if settings[0] == settings[1] and all(settings[0]):
+                node = copy_node(ours)
+                node.input[:count] = list(map(less, ours.input[:count], theirs.input[:count]))
+                node.name = scope.fresh(f"{ours.name}/dilated")
+                return scope.put(node)
         terms = scope.made_by(padding, "Add", "AddV2")
         return terms[0] if terms[1:] == [crop] else add("Sub", [padding, crop], T=kind)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .cudnn import replace_cudnn
 from .loading.programs import Program, Tensors
 from .scopes import (
     Node,
@@ -34,6 +35,9 @@ class Part:
         self._roots = [*outputs.values(), *(f"^{name}" for name in program.effects)]
         self.nodes = needed(program.nodes, self._roots, set(inputs.values()))
         self.functions = needed_functions(self.nodes, program.library)
+        self.has_cudnn = replace_cudnn(self.every_node(), program.library)
+        if self.has_cudnn:
+            self.functions = needed_functions(self.nodes, program.library)
         read = {canonical(tensor) for node in self.nodes for tensor in node.input}
         read.update(outputs.values())
         self.inputs = {name: tensor for name, tensor in inputs.items() if whole or tensor in read}

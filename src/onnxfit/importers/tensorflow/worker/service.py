@@ -105,7 +105,7 @@ class Service:
         with Path(weights).open("wb") as file:
             graph = Exporter(read, supported, file).graph(scope)
         facts = {"state": list(state), "assumed": assumed, "defaults": defaults, "narrow": narrow}
-        return {"graph": graph, "facts": facts}
+        return {"graph": graph, "facts": {**facts, "has_cudnn": self._part.has_cudnn}}
 
     def run(self, steps: Feeds) -> list[dict[str, Any]]:
         self._reference = self._reference or Reference(self._living_part())

@@ -11,6 +11,7 @@ from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.edit import remove_node
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims, rank
+from onnxfit.graph.shapes.sizes import elements, is_size
 from onnxfit.importers.tflite.context import BOOL, FLOAT, INT64, Context, Value
 from onnxfit.importers.tflite.recurrent.counted_loop import (
     CountedLoop,
@@ -127,12 +128,11 @@ def loop(b: Context, *inputs: Any, cond_subgraph_index: int, body_subgraph_index
     )
     for (position, sizes), value in zip(carried.items(), node.outputs, strict=False):
         values[position] = _described(value, values[position].type, sizes)
-    count = scalar(rounds)
+    (count,) = elements(rounds) or [None]
     for position, item, value in zip(lists, items, node.outputs[len(carried) :], strict=True):
-        sizes = (
-            None if item.shape is None else [None if count is None else int(count), *b.dims(item)]
-        )
-        _described(value, item.type, sizes)
+        value.type = item.type
+        if item.shape is not None:
+            value.shape = ir.Shape([count if is_size(count) else None, *b.dims(item)])
         values[position] = with_unset_items(b, value, values[position], rounds)
     return _keep_state(b, slots, values)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from onnxfit.errors import RunnerError
+from onnxfit.errors import RunnerError, VerificationError
 from onnxfit.importers.source import Workspace
 from onnxfit.importers.tflite.ops.detection import clear_unwritten
 from onnxfit.importers.tflite.part import Part, called_operators
@@ -40,6 +40,7 @@ class LiteRtReference:
         self._subgraph = model.subgraphs[part.subgraph]
         self._index = {tensor: at for at, tensor in enumerate(self._subgraph.tensors)}
         self._reasons = {op: why for op in part.operators if (why := why_miscomputed(model, op))}
+        self._has_run = False
         self._missing: list[Operator] | None = None
         """The operators that were cut out. None until LiteRT fails on the whole."""
         if not part.is_all_of(model):
@@ -49,7 +50,9 @@ class LiteRtReference:
     def run(self, steps: Sequence[Feed]) -> Expected:
         try:
             return self._run(steps)
-        except Unrunnable:
+        except Unrunnable as error:
+            if self._has_run:  # So it is this sample that LiteRT does not survive.
+                raise RunnerError(str(error)) from None
             if self._missing is not None or not self._cut_out_unrunnable(steps):
                 raise
         return self._run(steps)
@@ -68,6 +71,7 @@ class LiteRtReference:
         runs = self._litert.runs(self._fed(steps), [*outputs.values()], stateful=self._is_stateful)
         for tensors in (results := next(runs)):
             clear_unwritten(self._part.operators, self._index, tensors)
+        self._has_run = True
         return Expected([{name: step[at] for name, at in outputs.items()} for step in results])
 
     def _fed(self, steps: Sequence[Feed]) -> list[Tensors]:
@@ -126,7 +130,10 @@ class LiteRtReference:
             types = (tensor and tensor.type for tensor in operator.inputs[:2])
             kinds.setdefault(is_tied or (operator.name, *types), []).append(operator)
         entering = {kind: self._entering(operators) for kind, operators in kinds.items()}
-        values = self._values(steps, list({t: None for each in entering.values() for t in each}))
+        try:
+            values = self._values(steps, [*{t: None for each in entering.values() for t in each}])
+        except VerificationError as error:  # Neither runs this sample, so another may do.
+            raise RunnerError(str(error.__context__)) from None
         self._missing = missing = list[Operator]()
         for kind, operators in kinds.items():
             indices = [self._index[t] for t in (*self._part.inputs.values(), *entering[kind])]

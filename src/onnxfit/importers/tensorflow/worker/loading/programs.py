@@ -60,7 +60,7 @@ class Program:
 
     def __post_init__(self) -> None:
         self.nodes: dict[str, Node] = {node.name: node for node in self.graph.node}
-        self.library: Library = {f.signature.name: f for f in self.graph.library.function}
+        self.library: dict[str, Any] = {f.signature.name: f for f in self.graph.library.function}
 
     def read(self, name: str) -> Any:
         """Return the value of a variable, or the keys and values of a lookup table."""
