@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from onnxfit.options import Options
+
+_BARE = re.compile(r"[\w./\\:-]+")
+_ACTS_IN_DOUBLE_QUOTES = re.compile('[%!$`"\u201c-\u201e\r\n]')
+_SINGLE_QUOTE = re.compile("['\u2018-\u201b]")  # PowerShell takes curly ones too.
 
 
 def describe_source(source: object) -> str:
@@ -17,7 +22,7 @@ def describe_source(source: object) -> str:
 
 
 def command_line(verb: str, source: object, options: Options, **flags: object) -> str:
-    """Quote a job for a POSIX shell. What was passed in memory is named in angle brackets."""
+    """Quote a job for this system's shell. What was passed in memory is named in angle brackets."""
     path, defaults = describe_source(source), Options()
     arguments = ["onnxfit", verb, f"./{path}" if path.startswith("-") else path]
     given = {name: describe_source(value) for name, value in flags.items() if value is not None}
@@ -32,7 +37,19 @@ def command_line(verb: str, source: object, options: Options, **flags: object) -
             continue
         for word in _words(name, value):
             arguments += [f"{flag}={word}"] if word.startswith("-") else [flag, word]
-    return shlex.join(arguments)
+    return join_for_windows(arguments) if os.name == "nt" else shlex.join(arguments)
+
+
+def join_for_windows(words: Sequence[str]) -> str:
+    """Quote for both cmd and PowerShell where a form exists, and else for PowerShell alone."""
+    if any(map(_ACTS_IN_DOUBLE_QUOTES.search, words)):
+        # cmd knows no single quotes, and refuses a whole line that begins with this operator.
+        return "& " + " ".join("'" + _SINGLE_QUOTE.sub(r"\g<0>\g<0>", w) + "'" for w in words)
+    # A backslash before the closing quote would escape it.
+    return " ".join(
+        word if _BARE.fullmatch(word) else '"' + re.sub(r"\\+$", r"\g<0>\g<0>", word) + '"'
+        for word in words
+    )
 
 
 def _words(name: str, value: Any) -> Iterator[str]:
