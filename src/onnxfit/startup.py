@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,11 @@ def child_environment() -> dict[str, str]:
         entries = environment["PYTHONPATH"].split(os.pathsep)
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
     return environment
+
+
+def find_program(name: str | os.PathLike[str]) -> str:
+    """Find a program as a shell does. Windows itself looks beside our own python.exe first."""
+    return shutil.which(name := os.fspath(name)) or name
 
 
 def import_onnx_ir() -> None:

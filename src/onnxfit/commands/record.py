@@ -19,6 +19,7 @@ from onnxfit.options import PathLike, as_path
 from onnxfit.recording import injected
 from onnxfit.recording.hooks import Hooks
 from onnxfit.recording.recorder import Recorder, finish
+from onnxfit.startup import find_program
 
 Recorded = Mapping[Path, Sequence[Path]]
 """The files of the calls that were kept, by their model's folder."""
@@ -66,7 +67,9 @@ def _begin(samples: PathLike) -> tuple[Path, str]:
 
 def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
     try:
-        program = subprocess.Popen(command, env=environment, close_fds=False)
+        program = subprocess.Popen(
+            [find_program(command[0]), *command[1:]], env=environment, close_fds=False
+        )
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
 
