@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.kinds import REARRANGERS
 from onnxfit.graph.names import fresh_name
+from onnxfit.graph.shapes import dims
 from onnxfit.passes.rewrite import copy_node, first, made_by
 
 Branch = Callable[[ir.Node], Sequence[ir.Value]]
@@ -38,14 +40,22 @@ def is_finite(value: ir.Value) -> bool:
 
 
 def where_finite(
-    model: ir.Model, chain: Sequence[ir.Node], rewrite: Callable[[ir.Node], ir.Value]
+    model: ir.Model,
+    chain: Sequence[ir.Node],
+    rewrite: Callable[[ir.Node], ir.Value],
+    *,
+    needs_rows: bool = False,
 ) -> ir.Value:
     """Replace a chain of nodes by a rewrite that multiplies by zeros, which would spread a NaN.
 
-    A run whose input has an infinity or a NaN takes the chain as it was.
+    A run whose input has an infinity or a NaN takes the chain as it was. If the rewrite
+    ``needs_rows``, so does one whose batch is empty.
     """
     x, b = first(chain[0]), Builder(model, before=chain[-1])
-    if is_finite(x):
+    conditions = [] if is_finite(x) else [b.Less(b.Abs(b.ReduceSum(x, keepdims=0)), math.inf)]
+    if needs_rows and not (dims(x) or [0])[0]:
+        conditions.append(b.Greater(b.Size(x), 0))
+    if not conditions:
         return rewrite(chain[-1])
 
     def original(end: ir.Node) -> list[ir.Value]:
@@ -54,5 +64,4 @@ def where_finite(
             value = copy_node(model, node, end, value)
         return [value]
 
-    condition = b.Less(b.Abs(b.ReduceSum(x, keepdims=0)), math.inf)
-    return either(b, condition, lambda end: [rewrite(end)], original)[0]
+    return either(b, reduce(b.And, conditions), lambda end: [rewrite(end)], original)[0]

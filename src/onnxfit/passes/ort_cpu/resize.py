@@ -48,8 +48,12 @@ def _multiply(model: ir.Model, node: ir.Node) -> ir.Value | None:
     if found is None:
         return None
     chain = list(dict.fromkeys((found.node, node)))
+    # Older releases cannot multiply one matrix by an empty batch of them.
     result = where_finite(
-        model, chain, lambda end: _products(Builder(model, before=end), found, perm)
+        model,
+        chain,
+        lambda end: _products(Builder(model, before=end), found, perm),
+        needs_rows=True,
     )
     return take_name(model, result, node.outputs[0])
 
