@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Unpack
 from onnxfit import startup
 from onnxfit.errors import LimitError, OnnxfitError, OutputError, UsageError, VerificationError
 from onnxfit.files.atomic import temporary_folder
+from onnxfit.installation import require_onnxruntime
 from onnxfit.options import FINISHING, Keywords, Options, PathLike, as_path
 from onnxfit.report.result import Result
 from onnxfit.runtimes.ort import OnnxRuntime
@@ -82,6 +83,7 @@ def _do(
     if page is not None and page.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--report names a .html file, not {page}")
     paths = [as_path("a model", each) for each in models if isinstance(each, str | os.PathLike)]
+    require_onnxruntime()
     try:
         with ExitStack() as cleanup:
             cleanup.enter_context(startup.collecting_seldom())

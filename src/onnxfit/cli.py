@@ -16,6 +16,7 @@ from typing import Any, TextIO
 from onnxfit import api, startup
 from onnxfit.arguments import MAPPINGS, build_parser
 from onnxfit.errors import INTERRUPTED, OnnxfitError, OutputError, UsageError, VerificationError
+from onnxfit.installation import require_onnxruntime
 from onnxfit.options import FINISHING, Options
 from onnxfit.report.result import SCHEMA_VERSION, Result
 from onnxfit.report.terminal import summarise_check, summarise_conversion
@@ -124,6 +125,7 @@ def _targets(given: dict[str, Any]) -> int:
         return 0
     if name is None:
         raise UsageError(f"targets {action} needs a NAME; onnxfit targets lists them")
+    require_onnxruntime()
     if action == "show":
         profile = load_profile(name)
     else:
