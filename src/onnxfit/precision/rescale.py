@@ -48,7 +48,7 @@ def rescale(
     """Edit the model, and its survey with it, so that these products are in range.
 
     Where there is float32, the residual stream stays in it, and regions are kept small. Without it
-    the whole stream is one region, which has to keep the squares of its norms in range too.
+    the whole stream is one region, and each norm scales its own input to keep its squares in range.
     """
     regions = _Regions(survey, limits, has_float32)
     for node in survey.nodes:
@@ -57,7 +57,11 @@ def rescale(
             regions.fit(node.outputs[0])
     for value in () if has_float32 else regions.normalized:
         regions.fit(value)
-    return _Editor(survey, regions).apply() if regions.scales else Rescaling()
+    editor = _Editor(survey, regions)
+    done = editor.apply() if regions.scales else Rescaling()
+    if not has_float32:
+        editor.fit_squares(math.sqrt(limits.largest) / HEADROOM)
+    return done
 
 
 class _Regions:
@@ -120,8 +124,7 @@ class _Regions:
             yield _power_of_two(limits.provable / bound)
         elif all(survey.is_proved(value, limits) for value in region) and peak >= limits.floor:
             peak = min(peak, limits.ceiling)
-        is_squared = not self._has_float32 and any(value in self.normalized for value in region)
-        ceiling = math.sqrt(limits.ceiling) if is_squared else limits.ceiling
+        ceiling = limits.ceiling
         sums = [survey.sum_peak(node) for v in region if (node := v.producer()) in survey.depths]
         peak = max([peak, *(total * limits.ceiling / limits.largest for total in sums)])
         peak = max([peak, *(self._largest_term(v.producer()) / HEADROOM for v in region)])
@@ -191,6 +194,14 @@ class _Editor:
         self._model, self._done = survey.model, Rescaling()
         self._undone: dict[ir.Value, ir.Value] = {}
         self._inner: dict[ir.Value, ir.Value] = {}
+        self._normalized: dict[ir.Node, float] = {}
+        """By a norm's last node, the scale of what it reads."""
+        self._epsilons = {
+            norm.end: (node, index)
+            for norm in survey.norms
+            for node, index in norm.match.values["epsilon"].uses()
+            if regions.in_norm.get(node) is norm
+        }
 
     def apply(self) -> Rescaling:
         regions, scales = self._regions, self._scales
@@ -205,9 +216,36 @@ class _Editor:
             self._scale(value, factor, is_made_so=bool(absorbs or shared))
         for node, (absorbs, shared) in kinds.items():
             self._adapt(node, absorbs, shared)
+        for node, factor in self._normalized.items():
+            self._scale_epsilon(node, factor)
         remove_unused(self._model)
         self._survey.forget_unused(all_nodes(self._model.graph))
         return self._done
+
+    def fit_squares(self, most: float) -> None:
+        """Scale what enters each norm. The stream may span far more decades than squares can."""
+        survey, in_norm = self._survey, self._regions.in_norm
+        order = {node: place for place, node in enumerate(survey.nodes)}
+        fused = [[node] for node in survey.nodes if node.op_type in _FUSED_NORMS]
+        for nodes in (*fused, *(norm.match.nodes() for norm in survey.norms)):
+            inside = {value for node in nodes for value in node.outputs}
+            uses = [
+                (node, index, value)
+                for node in sorted(nodes, key=order.__getitem__)
+                for index, value in enumerate(node.inputs[: 2 if node in in_norm else 1])
+                if value and value not in inside and constant_tensor(value) is None
+            ]
+            first, _, x = uses[0]
+            found = survey.ranges.get(x)
+            if found is None or not 2 * most < found.peak < 1e30 or len(first.outputs) > 1:
+                continue
+            factor = _power_of_two(most / found.peak)
+            scaled = Builder(self._model, before=first).Mul(x, factor)
+            survey.ranges[scaled] = _times(found, factor)
+            for node, index, _ in (use for use in uses if use[2] is x):
+                node.replace_input_with(index, scaled)
+            self._scale_epsilon(first, factor)
+        survey.forget_unused(all_nodes(self._model.graph))
 
     def _scale(self, value: ir.Value, factor: float, *, is_made_so: bool) -> None:
         """Settle which value holds the scaled numbers, and which the source's, under its name."""
@@ -259,22 +297,17 @@ class _Editor:
                     index, (self._inner if takes_scaled else self._undone)[value]
                 )
                 if is_normalized:
-                    self._scale_epsilon(node, scales[value])
+                    self._normalized[norm.end if norm else node] = scales[value]
 
     def _scale_epsilon(self, node: ir.Node, factor: float) -> None:
         if (norm := self._regions.in_norm.get(node)) is None:
             epsilon = attribute(node, "epsilon", 1e-5) * factor**2
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
             return
-        for inner in norm.match.nodes():
-            if norm.match.values["epsilon"] in inner.inputs:  # The first reader finds it there.
-                index = list(inner.inputs).index(norm.match.values["epsilon"])
-                self._scale_constant(inner, index, factor**2)
-                for each in (
-                    each.outputs[0] for each in norm.match.nodes() if each is not norm.end
-                ):
-                    each.name = fresh_name(self._model, f"{each.name}/scaled")
-                    self._survey.ranges.pop(each, None)
+        self._scale_constant(*self._epsilons[norm.end], factor**2)
+        for each in (each.outputs[0] for each in norm.match.nodes() if each is not norm.end):
+            each.name = fresh_name(self._model, f"{each.name}/scaled")
+            self._survey.ranges.pop(each, None)
 
     def _scale_constant(self, node: ir.Node, index: int, factor: float) -> None:
         value = operand(node, index)
