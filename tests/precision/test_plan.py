@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import onnxfit
+from tests.precision.rounding import run_rounded
 from tests.support import (
     dense_model,
     node_types,
@@ -198,3 +199,20 @@ def test_layers_that_set_an_accumulated_phase_keep_all_their_digits():
     result = half(proto(text, weights), verify=False)
     assert "phase" in reasons(result)["pitch"]
     assert node_types(result)["decoder"] == "float16"
+
+
+def test_without_float32_a_residual_stream_and_each_norm_are_scaled_into_range():
+    def norm(x, y):
+        return f"""{y}p = Pow({x}, two) {y}m = ReduceMean<axes=[-1]>({y}p) {y}e = Add({y}m, epsilon)
+            {y}r = Sqrt({y}e) {y} = Div({x}, {y}r)"""
+
+    text = f"""(float[4,64] x) => (float[4,64] y) {{
+        s0 = MatMul(x, w0) {norm("s0", "a")} u = MatMul(a, w1) s1 = Add(s0, u) {norm("s1", "y")}
+    }}"""
+    weights = {"w0": normal(64, 64), "w1": normal(64, 64, std=8000, seed=1)}
+    model = proto(text, weights | {"two": F32(2), "epsilon": F32(1e-6)}, opset=13)
+    result, unseen = half(model, target="myriad", data={"x": normal(4, 64)}), normal(4, 64, seed=5)
+    assert result.narrow_share == 1
+    assert (
+        relative_error(run_rounded(result.model, {"x": unseen}), run(model, {"x": unseen})) < 3e-3
+    )

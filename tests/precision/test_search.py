@@ -60,3 +60,18 @@ def test_an_output_of_few_elements_gets_more_samples():
         return len(onnxfit.convert(model, precision="fp16", data=data).inputs.held_out)
 
     assert (held_out(2), held_out(64)) == (4, 0)
+
+
+def test_a_confident_sample_does_not_hide_what_a_close_call_would_show():
+    text = """(float[N,64] x) => (float[N,2] y) {
+        h = MatMul(x, w) t = Tanh(h) [head] s = Gemm(t, w2, level) y = Softmax(s)
+    }"""
+    weights = {"w": normal(64, 64, std=0.02), "w2": normal(64, 2), "level": np.float32([150, 150])}
+    model, rows = proto(text, weights), normal(4000, 64, std=3)
+    (scores,) = run(model, {"x": rows})
+    confident, close = (
+        rows[np.abs(scores[:, 0] - p) < gap] for p, gap in ((1e-3, 8e-4), (0.5, 0.1))
+    )
+    result = onnxfit.convert(model, precision="fp16", data={"x": confident})
+    assert result.narrow_share > 0.9
+    assert relative_error(run_in_numpy(result.model, {"x": close}), run(model, {"x": close})) < 5e-3

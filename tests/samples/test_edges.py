@@ -72,3 +72,21 @@ def test_a_lone_number_near_zero_is_held_to_its_usual_size(shift, is_right):
     found = onnxfit.check(result, model(0.001), tolerance=0.01, data={"x": normal(1, 8)})
     assert "zeros" in found.inputs.edges
     assert found.ok == is_right
+
+
+@pytest.mark.parametrize(("bias", "is_right"), [(1e-6, True), (1e-3, False)])
+def test_an_output_that_is_blank_on_zeros_may_be_off_only_by_next_to_nothing(bias, is_right):
+    def model(level):
+        text = "(float[4,8] x) => (float[4,8] y) { y = Gemm(x, w, b) }"
+        return proto(text, {"w": normal(8, 8), "b": np.full(8, level, np.float32)})
+
+    result = onnxfit.convert(model(bias), precision="fp16").model
+    assert onnxfit.check(result, model(1e-9), data={"x": normal(4, 8)}).ok == is_right
+
+
+def test_a_generated_signal_is_lengthened_until_it_fills_a_frame():
+    text = """(float[1,N] audio) => (float[1,M] y) {
+        late = Slice(audio, frame, end, time) y = Relu(late)
+    }"""
+    model = proto(text, {"frame": i64(20000), "end": i64(2**40), "time": i64(1)})
+    assert onnxfit.convert(model).evidence == "ran"

@@ -50,3 +50,9 @@ def test_scores_are_held_against_their_spread_however_large_they_are():
     scores = normal(32, 6, std=10) + 16000
     assert measure(scores.astype(np.float16), scores).excess(1e-2) > 1
     assert measure(np.nextafter(scores, 0), scores).excess(1e-4) < 1
+
+
+def test_an_error_in_one_stretch_is_told_from_one_that_is_spread():
+    wanted, noise = normal(3200), normal(3200, std=0.01, seed=1)
+    assert measure(wanted + noise, wanted).places > 28
+    assert measure(wanted + noise * (np.arange(3200) < 200), wanted).places < 2.1

@@ -74,6 +74,11 @@ class Reserves:
             self.attempt(sample)
         except RunnerError:
             return False
+        except VerificationError as error:
+            # Another runtime takes inputs that ONNX Runtime does not, as GRU does an empty batch.
+            if isinstance(error.__context__, RunnerError):
+                return False
+            raise
         return True
 
     def _changed(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ from onnxfit.graph.tensors import Array
 CENTRED_SLACK, CHANNEL_SLACK = 5.0, 10.0
 """How many times the tolerance the two sharper measures may be."""
 
-_SHORTEST_ROW, _SMALLEST_CHANNEL = 4, 4
+_FAINTEST = 1e-4
+"""The least probability that float16 holds with all its digits."""
+_SHORTEST_ROW, _SMALLEST_CHANNEL, _STRETCHES = 4, 4, 32
 
 
 class Check(NamedTuple):
@@ -25,6 +27,8 @@ class Check(NamedTuple):
     allowed: float
     node: str = ""
     """The decision that it is of, if it is not of an output."""
+    places: float = math.inf
+    """As in ``Measure``."""
 
     @property
     def excess(self) -> float:
@@ -49,19 +53,21 @@ class Measure:
     """The share of rows whose largest element is in the same place."""
     exact: bool = False
     """Whether any difference is a fault."""
+    places: float = math.inf
+    """Of the tensor's 32 stretches, how many the error is in effect spread over."""
 
     def checks(self, tolerance: float, where: str = "") -> list[Check]:
         if self.exact:
             return [Check(f"share of elements that differ{where}", self.error, 0.0)]
         return [
-            Check(f"error{where}", self.error, tolerance),
+            Check(f"error{where}", self.error, tolerance, places=self.places),
             Check(f"row-centred error{where}", self.centred, tolerance * CENTRED_SLACK),
             Check(f"worst channel's error{where}", self.channel, tolerance * CHANNEL_SLACK),
         ]
 
     def plain(self) -> Measure:
         """Leave out the measures against a spread, which an input like a blank one lacks."""
-        return Measure(self.error, top1=self.top1, exact=self.exact)
+        return replace(self, centred=0.0, channel=0.0)
 
     def excess(self, tolerance: float) -> float:
         return worst_excess(self.checks(tolerance))
@@ -140,7 +146,15 @@ def _measure_floats(actual: Array, expected: Array) -> Measure:
     if has_rows:
         # A row that is all but constant cannot be held to more digits than float32 has.
         centred = _centred_norm(difference) / max(_centred_norm(expected), 1e-3 * norm)
-    return Measure(error, centred, _worst_channel(difference, expected, norm), top1)
+    channel = _worst_channel(difference, expected, norm)
+    return Measure(error, centred, channel, top1, places=_places(difference))
+
+
+def _places(difference: Array) -> float:
+    squares = (
+        np.array([_norm(part) for part in np.array_split(np.ravel(difference), _STRETCHES)]) ** 2
+    )
+    return float(np.sum((squares / squares.sum()) ** 2) ** -1)
 
 
 def _finite_parts(actual: Array, expected: Array) -> tuple[Array, Array] | None:
@@ -194,3 +208,10 @@ def _norm(array: Array) -> float:
 def ratio(error: float, norm: float) -> float:
     """Divide, where nothing over nothing is no error."""
     return error / norm if norm else math.inf if error else 0.0
+
+
+def close_call_error(actual: Array, expected: Array) -> float:
+    """Confident probabilities hide an error in their logits. The runners-up still show it."""
+    is_open = (expected > _FAINTEST) & (expected < 0.9) & (actual > 0)
+    shifts = np.log(actual[is_open] / expected[is_open].astype(np.float64))
+    return _norm(shifts) / math.sqrt(2 * max(shifts.size, 1))

@@ -14,7 +14,7 @@ from onnxfit.verify.compare import Check, Measure, changed_ids, measure
 from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.next_token import NextToken
 
-_LONE = 2
+_LONE, _BLANK = 2, 1e-3
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Finding:
     """Whether it was compared on answers that vary, without which a match proves nothing."""
     is_compared: bool = True
     """Whether it was, or at least the values before whatever holds it still."""
+    on_a_close_call: float = 0.0
+    """Of a Softmax's output, the error that it would have if two classes were nearly tied."""
     next_token: NextToken = field(default_factory=NextToken)
     """Of a decoder's logits."""
 
@@ -97,17 +99,28 @@ def output_checks(
     wanted: Any,
     measured: Measure | None = None,
 ) -> list[Check]:
-    measured = measured or output_measure(harness, name, got, wanted)
-    measured = measured if sample in harness.samples else measured.plain()
-    if sample.generated and 0 < measured.error < math.inf and name in harness.usual_sizes:
-        measured = _beside_usual_size(measured, wanted, harness.usual_sizes[name])
+    measured = as_judged(harness, sample, name, got, wanted, measured)
     ids = [changed_ids(got, wanted)] if name in harness.decisions.ids else []
     return [*measured.checks(harness.tolerance(name)), *ids]
 
 
-def _beside_usual_size(measured: Measure, wanted: Any, usual: float) -> Measure:
-    """On an input that we made, a lone number can fall near zero by chance, and show any error."""
-    if np.size(wanted) > _LONE or not np.isfinite(wanted).all():
+def as_judged(
+    harness: Harness, sample: Sample, name: str, got: Any, wanted: Any, measured: Measure | None
+) -> Measure:
+    """On an input that we made, an output may be all but zero, and then show any relative error.
+
+    A lone number is so by chance, and any output may be on a blank input.
+    """
+    measured = measured or output_measure(harness, name, got, wanted)
+    measured = measured if sample in harness.samples else measured.plain()
+    is_tensor = isinstance(wanted, np.ndarray) and np.shape(got) == wanted.shape
+    if not (sample.generated and is_tensor and measured.error > 0):
         return measured
-    own = float(np.sqrt(np.mean(np.square(wanted, dtype=float))))
-    return replace(measured, error=measured.error * own / max(own, usual))
+    share = 1.0 if wanted.size <= _LONE else _BLANK if sample in harness.edges else 0.0
+    if not share or name not in harness.usual_sizes or not np.isfinite(wanted).all():
+        return measured
+    floor = share * harness.usual_sizes[name] * math.sqrt(wanted.size)
+    distance = float(np.linalg.norm(got.astype(float) - wanted))
+    return (
+        replace(measured, error=distance / floor) if distance < measured.error * floor else measured
+    )

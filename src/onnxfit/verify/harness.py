@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -90,13 +91,14 @@ class Harness:
     @cached_property
     def usual_sizes(self) -> Mapping[str, float]:
         """The root mean square of each output's finite elements, over the first samples."""
-        found: dict[str, list[Array]] = {}
+        totals: dict[str, Array] = {}
         for sample in [*self.samples[:_POOLED], *self.held_out]:
             for name, got in (pair for step in self.answers[sample].steps for pair in step.items()):
-                if isinstance(got, np.ndarray) and is_float(got) and got.size < _POOLED**2:
-                    found.setdefault(name, []).append(got[np.isfinite(got)].astype(float))
-        pooled = {name: np.concatenate(parts) for name, parts in found.items()}
-        return {name: float(np.sqrt(np.mean(x**2))) for name, x in pooled.items() if x.size}
+                if isinstance(got, np.ndarray) and is_float(got) and got.size:
+                    some = np.ravel(got)[:: 1 + got.size // 4099].astype(float)
+                    some = some[np.isfinite(some)]
+                    totals[name] = totals.get(name, 0) + np.array([some @ some, some.size])
+        return {name: math.sqrt(squares / n) for name, (squares, n) in totals.items() if n}
 
     @cached_property
     def decisions(self) -> Decisions:

@@ -11,11 +11,11 @@ import numpy as np
 from onnxfit.errors import RunnerError
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples import Sample
-from onnxfit.verify.compare import Check, Measure, worst_excess
+from onnxfit.verify.compare import Check, Measure, close_call_error, is_float, worst_excess
 from onnxfit.verify.coverage import is_informative
 from onnxfit.verify.decisions.exercise import exercise
 from onnxfit.verify.decisions.inspect import Inspector
-from onnxfit.verify.findings import Finding, Verdict, output_checks, output_measure
+from onnxfit.verify.findings import Finding, Verdict, as_judged, output_checks, output_measure
 from onnxfit.verify.harness import Harness, Player, Subject
 from onnxfit.verify.noise import RoundingNoise
 from onnxfit.verify.trace import errors_before_obstacles
@@ -67,6 +67,7 @@ def judge_loosely(harness: Harness, subject: Subject, noise: RoundingNoise) -> V
     findings: dict[str, Finding] = {}
     for sample, _, compared in _direct(harness, subject, findings):
         for _, name, got, wanted, measured in compared:
+            measured = as_judged(harness, sample, name, got, wanted, measured)
             findings[name].add([check := noise.check(name, got, wanted, measured)], sample)
             findings[name].tolerance = check.allowed
     return Verdict(harness, subject, findings, is_loose=True)
@@ -99,17 +100,22 @@ def _direct(
                     fresh = Finding(tolerance, moved=moved, is_compared=moved)
                     finding = findings.setdefault(name, fresh)
                     if sample not in harness.edges:
-                        _note(finding, nearest, is_logits=name == harness.logits)
+                        _note(harness, finding, nearest)
                     compared.append(nearest)
             yield sample, outputs, compared
 
 
-def _note(finding: Finding, compared: _Comparison, *, is_logits: bool) -> None:
-    finding.measure = finding.measure.worst(compared.measure)
-    if isinstance(compared.got, np.ndarray):
-        finding.elements += compared.got.size
-        if is_logits and compared.got.size and compared.got.shape == compared.wanted.shape:
-            finding.next_token.add(compared.got, compared.wanted)
+def _note(harness: Harness, finding: Finding, compared: _Comparison) -> None:
+    _, name, got, wanted, measured = compared
+    finding.measure = finding.measure.worst(measured)
+    if not (isinstance(got, np.ndarray) and got.size and got.shape == np.shape(wanted)):
+        return
+    finding.elements += got.size
+    if name == harness.logits:
+        finding.next_token.add(got, wanted)
+    activation = harness.decisions.activations.get(name)
+    if activation and activation.node.op_type == "Softmax" and measured.error and is_float(got):
+        finding.on_a_close_call = max(finding.on_a_close_call, close_call_error(got, wanted))
 
 
 def _play(player: Player, harness: Harness, subject: Subject, sample: Sample) -> list[Feed]:

@@ -13,8 +13,7 @@ from onnxfit.verify.findings import Verdict
 _USUAL, _UNUSUAL = 0.5, 0.8
 """For the samples themselves, and for the edge inputs and held-out ones that test their margin."""
 FEW_ELEMENTS = 64
-_SCATTER = 3.0
-"""An error that was measured on n elements may be this over the root of n too small."""
+_SCATTER, _EVEN = 3.0, 20
 
 
 class Strain(NamedTuple):
@@ -28,14 +27,26 @@ class Strain(NamedTuple):
 def strains(verdict: Verdict) -> Iterator[Strain]:
     for name, finding in verdict.findings.items():
         for sample, check in finding.by_sample.items():
-            margin = 1.0 if verdict.is_loose else _UNUSUAL
-            if not verdict.is_loose and sample not in verdict.harness.edges:
-                scatter = 0 if check.node else _SCATTER / math.sqrt(max(finding.elements, 1))
-                margin = (_UNUSUAL if sample in verdict.harness.held_out else _USUAL) / (
-                    1 + scatter
-                )
-            yield Strain(check.excess / margin, name, sample, check)
+            yield Strain(_strain(verdict, name, sample, check), name, sample, check)
+
+
+def _strain(verdict: Verdict, name: str, sample: Sample, check: Check) -> float:
+    harness, finding = verdict.harness, verdict.findings[name]
+    if verdict.is_loose or sample in harness.edges:
+        return check.excess / (1.0 if verdict.is_loose else _UNUSUAL)
+    scatter = 0 if check.node or name in harness.state else _scatter(finding.elements, check.places)
+    if sample in harness.held_out:
+        return check.excess / max(_UNUSUAL / (1 + scatter), _USUAL)
+    return max(check.excess * (1 + scatter), finding.on_a_close_call / finding.tolerance) / _USUAL
 
 
 def worst_strain(verdicts: Iterable[Verdict]) -> float:
     return max((each.amount for verdict in verdicts for each in strains(verdict)), default=0.0)
+
+
+def _scatter(elements: int, places: float) -> float:
+    """Return how much too small an error may be, when it was measured on few numbers.
+
+    An error that lies in a few places of a large output, as in one syllable of speech, is such too.
+    """
+    return max(_SCATTER / math.sqrt(max(elements, 1)), min(_EVEN / places - 1, 1.0))

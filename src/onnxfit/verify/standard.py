@@ -97,7 +97,7 @@ def _is_finite(harness: Harness, sample: Sample) -> bool:
 
 
 def _is_taken(player: Player, sample: Sample) -> bool:
-    """TensorFlow takes inputs that ONNX Runtime's kernels do not, as GRU does an empty batch."""
+    """The source's own runtime may take what ONNX Runtime's kernels do not."""
     try:
         return bool(list(player.play(sample.steps())))
     except RunnerError:

@@ -70,7 +70,7 @@ def blame_roundings(
 class _Meter:
     def __init__(self, b: Builder, survey: Survey, dtype: ir.DataType) -> None:
         self._b, self._survey, self._dtype, self._limits = b, survey, dtype, limits_of(dtype)
-        self._sizes = {value.name: found.rms for value, found in survey.ranges.items()}
+        self._ranges = {value.name: found for value, found in survey.ranges.items()}
         self._one = b.const([1])
         self.readings: list[ir.Value] = []
         self.accounts: list[tuple[tuple[Item, ...], int, float]] = []
@@ -80,7 +80,9 @@ class _Meter:
         self, value: ir.Value, g: ir.Value, items: tuple[Item, ...], factor: float = 1.0
     ) -> None:
         b, step = self._b, self._limits.step
-        if self._sizes.get(value.name, 1.0) < _FAINT * self._limits.smallest:
+        found = self._ranges.get(value.name)
+        may_be_whole = found and found.low % 1 == found.high % 1 == 0
+        if found and (may_be_whole or found.rms < _FAINT * self._limits.smallest):
             value, step = self._rounding_error(value), 1.0
         self._read(squares(b, b.Mul(g, value)), items, factor * step**2)
 
