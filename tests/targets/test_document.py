@@ -205,6 +205,7 @@ def test_a_dequantised_constant_is_a_constant():
     text = """(float[1, 2] x) => (float[1, 2] y) {
         bias = DequantizeLinear(stored, step)  h = Gemm(x, w, bias)  y = Gemm(x, w, h) }"""
     weights = {"stored": np.int32([1, 2]), "step": np.float32(0.5), "w": np.eye(2, dtype="f")}
-    model, qnn = parse(text, weights), load_profile("qnn")
+    model = parse(text, weights)
+    profile = parse_profile(HEAD + '[operators]\nGemm = { constant = ["C"] }', "mine")
 
-    assert [qnn.takes(model, node, {}) for node in model.graph] == [True, True, False]
+    assert [profile.takes(model, node, {}) for node in model.graph[1:]] == [True, False]

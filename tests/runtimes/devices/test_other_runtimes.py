@@ -151,3 +151,12 @@ def test_qnn_takes_activations_of_16_bits(saved):
     source = saved(text, {"step": np.float32(2e-3), "zero": np.uint16(30000), "stored": stored}, 21)
 
     converted(source, "qnn", {"x": normal(4, 32)}, 1e-2)
+
+
+def test_qnn_gets_the_gates_of_a_clipped_sum_right(saved):
+    text = """(float[1, 512] x) => (float[1, 128] y) {
+        g = Add(x, x)  r = Clip(g, low, high)  a, b, c, d = Split<axis=1, num_outputs=4>(r)
+        s = Sigmoid(a)  t = Tanh(b)  u = Mul(s, t)  v = Add(c, d)  y = Add(u, v) }"""
+    source = saved(text, {"low": np.float32(-8), "high": np.float32(8)}, opset=20)
+
+    converted(source, "qnn", {"x": normal(1, 512)}, 2e-3)

@@ -98,6 +98,17 @@ def pad_four_axes(b: Builder, node: ir.Node) -> Lowered:
     return b.Squeeze(padded.outputs[0], axes=added)
 
 
+@lowers("Split")
+def slice_each(b: Builder, node: ir.Node) -> Lowered:
+    axis, start, parts = attribute(node, "axis", 0), 0, []
+    for output in node.outputs:
+        if not (sizes := dims(output)) or (size := sizes[axis]) is None:
+            return None
+        parts.append(b.Slice(node.inputs[0], starts=[start], ends=[start + size], axes=[axis]))
+        start += size
+    return parts
+
+
 @lowers("GatherND")
 def gather_flat(b: Builder, node: ir.Node) -> Lowered:
     data, indices = given(node)
