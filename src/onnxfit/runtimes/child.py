@@ -18,7 +18,7 @@ import psutil
 
 from onnxfit.errors import LimitError, MissingRuntimeError, RunnerError
 from onnxfit.options import Limits, PathLike
-from onnxfit.startup import child_environment
+from onnxfit.startup import child_environment, find_program
 
 _LAUNCH = Path(__file__).with_name("runners") / "launch.py"
 _POLL_SECONDS = 0.05
@@ -49,7 +49,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.title, self._limits = title, limits
-        self._command = [os.fspath(python or sys.executable), str(_LAUNCH), str(runner)]
+        self._command = [find_program(python or sys.executable), str(_LAUNCH), str(runner)]
         self._environment = {**child_environment(), **_ENVIRONMENT, **(environment or {})}
         # A wrapper script, or a virtual environment's python.exe, only launches the real Python.
         self._may_be_wrapped = python is not None or os.name == "nt"

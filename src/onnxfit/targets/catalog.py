@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from onnxfit.errors import InputError, UsageError
+from onnxfit.installation import onnxruntime_release
 from onnxfit.options import PathLike
 from onnxfit.targets.document import parse_profile
 from onnxfit.targets.installed import InstalledKernels, ask_child
@@ -77,9 +78,17 @@ def _base(name: str) -> Profile | None:
 def _built_in(name: str) -> Profile:
     path = _PROFILES / ("releases" if "@" in name else "") / f"{name}.toml"
     profile = parse_profile(path.read_text("utf-8"), name, bases=_base, check_operators=False)
-    if _follows_installation(profile):
-        return replace(profile, operators=InstalledKernels(profile.provider, profile.operators))
-    return profile
+    if not _follows_installation(profile):
+        return profile
+    installed = ".".join(map(str, onnxruntime_release() or ()))
+    release = _base(f"{name}@{installed}") or profile
+    return replace(
+        profile,
+        passes=release.passes,
+        workarounds=release.workarounds,
+        max_opset=release.max_opset,
+        operators=InstalledKernels(profile.provider, release.operators),
+    )
 
 
 def _follows_installation(profile: Profile) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfit.options import PathLike
-from onnxfit.startup import child_environment
+from onnxfit.startup import child_environment, find_program
 from onnxfit.targets import kernel_list
 from onnxfit.targets.compact import Version, compact, versions_of
 from onnxfit.targets.profile import Kernel, Operators, element_names
@@ -65,7 +65,7 @@ def ask_child(provider: str, python: PathLike) -> Mapping[str, Any] | None:
     """Return what ``kernel_list`` prints, or None if it cannot."""
     try:
         finished = subprocess.run(
-            [python, _LAUNCH, Path(kernel_list.__file__).with_suffix(""), provider],
+            [find_program(python), _LAUNCH, Path(kernel_list.__file__).with_suffix(""), provider],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             check=False,

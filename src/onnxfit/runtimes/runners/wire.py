@@ -10,7 +10,6 @@ import io
 import os
 import pickle
 import queue
-import sys
 import threading
 from collections.abc import Callable
 from typing import IO, Any
@@ -56,7 +55,7 @@ class _Unpacker(pickle.Unpickler):
         shape, dtype, strings = description
         if strings is not None:
             return np.array(strings, object).reshape(shape)
-        if not hasattr(np, dtype):
+        if dtype not in np.sctypeDict:
             import ml_dtypes
 
             dtype = getattr(ml_dtypes, dtype)
@@ -95,11 +94,14 @@ def serve(*functions: Callable[..., Any]) -> None:
     """Answer calls to these functions until the parent goes away."""
     table = {function.__name__: function for function in functions}
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    # Windows blocks whatever touches a stream that a thread waits on, as a DLL may while it loads.
+    requests = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def listen() -> None:
         try:
             while True:
-                calls.put(receive(sys.stdin.buffer))
+                calls.put(receive(requests))
         finally:
             os._exit(0)  # Even in mid-call: a killed parent must leave no child.
 
