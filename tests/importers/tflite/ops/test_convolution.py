@@ -96,6 +96,14 @@ def test_batch_matmul(adj_x, adj_y):
     check_op("BATCH_MATMUL", operands, options=schema.BatchMatMulOptionsT(adj_x, adj_y))
 
 
+@pytest.mark.parametrize(("rows", "stored"), [((2, 3), 2), ((3,), 3)])
+def test_a_stack_of_one_matrix_is_stored_as_a_matrix_if_the_rank_allows(rows, stored):
+    options = schema.BatchMatMulOptionsT(adjY=True)
+    model = check_op("BATCH_MATMUL", [normal(*rows, 4)], [normal(1, 5, 4)], options)
+    (product,) = (node for node in model.graph if node.op_type == "MatMul")
+    assert len(product.inputs[1].shape) == stored
+
+
 @pytest.mark.parametrize("result", [np.int8, np.int32])
 def test_quantized_batch_matmul(result):
     net = Net()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph.constants import constant
+from onnxfit.graph.constants import constant, constant_tensor
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array, derived
 from onnxfit.importers.tflite.context import INT32, INT64, Context, Value
@@ -106,6 +106,9 @@ def batch_matmul(
     is_raw = b.output.dtype == INT32  # The sums of the stored integers, with no zero points.
     if not is_raw:
         x, y = b.real(x, b.input(0)), b.real(y, b.input(1))
+    *stack, rows, columns = b.dims(y)
+    if constant_tensor(y) is not None and set(stack) == {1} and b.rank(y) <= b.rank(x):
+        y = b.reshape(y, [rows or 0, columns or 0])  # Runtimes pack only a plain matrix in advance.
     x, y = adjoint(x) if adj_x else x, adjoint(y) if adj_y else y
     return b.MatMulInteger(x, y) if is_raw else b.MatMul(x, y)
 
