@@ -214,3 +214,47 @@ def test_integer_weights_of_a_float_layer_are_dequantised_once(zero):
     tuned(model := parse(text, weights), {"x": normal(1, 32, 4, 4)})
     assert not {"DequantizeLinear", "Cast", "Mul"} & set(kernels(model))
     assert as_proto(model).ByteSize() < 1.3 * stored.nbytes
+
+
+def enlarged(net, x, settings, sizes):
+    if sizes:
+        target = ['""', '""', net.const(np.array([16, 20]))]
+        return net.layer(f"Resize<{settings}, axes=[2, 3]>", [x], *target)
+    return net.layer(f"Resize<{settings}>", [x], '""', net.const(np.float32([1, 1, 2, 2.5])))
+
+
+@pytest.mark.parametrize("sizes", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        'mode="nearest"',
+        'mode="linear"',
+        'mode="linear", coordinate_transformation_mode="align_corners"',
+        'mode="cubic", exclude_outside=1',
+    ],
+)
+def test_a_pointwise_layer_goes_before_an_enlargement(settings, sizes):
+    net = Network(32)
+    model = net.model(net.conv(enlarged(net, "x", settings, sizes), 16))
+    assert "before enlarging" in tuned(model, net.feed())
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [{"outputs": 48}, {"kernel": (3, 3)}, {"stride": 2}, {"pads": [1, 0, 0, 0]}, {"outputs": None}],
+)
+def test_other_layers_stay_after_an_enlargement(layer):
+    net = Network(32)
+    x = enlarged(net, "x", 'mode="linear"', sizes=False)
+    model = net.model(net.conv(x, **{"outputs": 16} | layer))
+    assert "before enlarging" not in tuned(model, net.feed())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pooled_branch_is_convolved_once_for_all_pixels(order):
+    text = f"""(float[2, 32, 9, 9] x) => (float[2, 16, 9, 9] y) {{
+        mean = GlobalAveragePool(x)  spread = Resize<mode="linear">(mean, "", "", sizes)
+        both = Concat<axis=1>({", ".join(["spread", "x"][::order])})  y = Conv(both, w, bias) }}"""
+    weights = {"sizes": [2, 32, 9, 9], "w": normal(16, 64, 1, 1), "bias": normal(16)}
+    assert "before enlarging" in tuned(model := parse(text, weights), {"x": normal(2, 32, 9, 9)})
+    assert "Concat" not in op_counts(model)

@@ -28,7 +28,8 @@ def test_rearranged_channels_give_the_same_integers(dtype, seed, outer, inner):
     net = Network(4, dtype=dtype, seed=seed)
     x = bottleneck(net, bottleneck(net, net.conv("x", outer), inner), inner)
     tuned(model := net.model(net.conv(x, 5)), net.feed())
-    assert not {"Conv", "Gather"} & set(kernels(model))
+    assert "Conv" not in kernels(model)
+    assert kernels(model)["Gather"] <= 2 * (dtype is np.uint8)  # Only of rows, not of weights.
     assert kernels(model)["DequantizeLinear"] == 2 * (dtype is np.int8)  # At the input and output.
 
 
@@ -142,3 +143,50 @@ def test_argmax_over_planes_breaks_ties_the_same_way(settings, shape, is_kept, o
     scores = np.random.default_rng(0).choice(np.uint8([0, 1, 128, 255]), (2, 21, 64, 64))
     tuned(model := parse(text, opset=opset), {"x": scores})
     assert op_counts(model)["ArgMax"] == is_kept
+
+
+def with_nine_bits(net, shape, rows):
+    integers = net.rng.integers(-80, 80, shape)
+    integers[1, 0, [row % shape[2] for row in rows], -1] = 165
+    return integers
+
+
+WINDOWS = {
+    "size": st.tuples(st.integers(5, 40), st.integers(5, 40)),
+    "kernel": st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    "stride": st.integers(1, 4),
+    "pads": st.lists(st.integers(0, 3), min_size=4, max_size=4),
+}
+
+
+@given(**WINDOWS, rows=st.sets(st.integers(0, 4), min_size=1), count=st.sampled_from([32, 40]))
+def test_a_depthwise_layer_of_nine_bits_reads_rows_twice(size, kernel, stride, pads, rows, count):
+    net = Network(16, size, np.uint8)
+    integers = with_nine_bits(net, (count, 1, *kernel), rows)
+    hidden = net.conv(net.conv("x", count), None, kernel, stride, pads, integers)
+    model = net.model(net.conv(hidden, 16))
+    assert "rows read twice" in tuned(model, net.feed())
+    assert weight_types(model)[1] == "int8"
+    assert kernels(model)["QLinearConv"] == 3
+    assert kernels(model)["Transpose"] <= 2  # At the input and output.
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@given(**WINDOWS, row=st.integers(0, 4), channels=st.integers(1, 3))
+def test_a_first_layer_gives_the_same_integers(dtype, size, kernel, stride, pads, row, channels):
+    net = Network(channels, size, dtype)
+    integers = with_nine_bits(net, (16, channels, *kernel), [row]) if dtype is np.uint8 else None
+    model = net.model(net.conv(net.conv("x", 16, kernel, stride, pads, integers), 16))
+    tuned(model, net.feed())
+    assert kernels(model)["QLinearConv"] == 2
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("width", "pads"), [(40, [0, 0, 1, 1]), (41, [1, 1, 1, 1])])
+@pytest.mark.parametrize(("outputs", "stride"), [(16, 2), (64, 2), (32, 1)])
+def test_a_picture_reaches_the_int8_kernel_in_fours(dtype, width, pads, outputs, stride):
+    net = Network(3, (40, width), dtype)
+    integers = with_nine_bits(net, (outputs, 3, 3, 3), [1]) if dtype is np.uint8 else None
+    model = net.model(net.conv(net.conv("x", outputs, (3, 3), stride, pads, integers), 16))
+    assert "four bytes at a time" in tuned(model, net.feed())
+    assert weight_types(model)[0] == "int8"

@@ -81,6 +81,11 @@ def hazards(folder):
     """Yield models with int8 weights, in each form that ONNX Runtime's own tool writes."""
     net, output = mixed_network(np.int8, 0, 24, 3)
     yield "import", as_proto(net.model(output)), net.feed()
+    net = Network(3, (40, 40), np.uint8)  # Some weights need nine bits, so rows are read twice.
+    taps = net.rng.choice([-90, 120, 165], (32, 1, 3, 3))
+    x = net.conv("x", 32, (3, 3), 2, integers=net.rng.choice([-90, 120, 165], (32, 3, 3, 3)))
+    output = net.conv(net.conv(x, kernel=(3, 3), integers=taps), 16)
+    yield "halved", as_proto(net.model(output)), net.feed()
     source, path, types = folder / "float.onnx", folder / "8.onnx", quantization.QuantType
     weights = {"w": np.sign(normal(1, 32, 16)) / 8, "r": np.sign(normal(1, 32, 8)) / 8}
     onnx.save(proto(RECURRENT, weights), source)

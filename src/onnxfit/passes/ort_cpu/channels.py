@@ -120,11 +120,11 @@ def _tied_inputs(model: ir.Model, node: ir.Node) -> Iterator[int]:
     elif kind(node) == "Pad":
         if added_channels(model, node):
             yield 0
-    elif channel_count(operand(node, 0)) == count and _is_channelwise(model, node, count):
+    elif channel_count(operand(node, 0)) == count and is_channelwise(model, node, count):
         yield 0
 
 
-def _is_channelwise(model: ir.Model, node: ir.Node, count: int) -> bool:
+def is_channelwise(model: ir.Model, node: ir.Node, count: int) -> bool:
     match kind(node):
         case "Conv":
             return count > 1 and bool(attribute(node, "group", 1) == count)

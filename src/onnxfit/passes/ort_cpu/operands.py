@@ -21,17 +21,21 @@ QDQ_OPSET = 13
 """From here on scales may be per channel, and Pad, Clip and their kin take integers."""
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+PICTURE_CHANNELS = 4
 
 
 def has_qdq_opset(model: ir.Model) -> bool:
     return model.opset_imports.get("", 0) >= QDQ_OPSET
 
 
-def is_ordinary_conv(conv: ir.Node) -> bool:
-    """Say whether a Conv has one group, no dilation, and its padding spelt out."""
+def is_contiguous_conv(conv: ir.Node) -> bool:
+    """Say whether a Conv has no dilation, and its padding spelt out."""
     is_dilated = set(attribute(conv, "dilations", [1])) != {1}
-    is_explicit = attribute(conv, "auto_pad", "NOTSET") == "NOTSET"
-    return attribute(conv, "group", 1) == 1 and is_explicit and not is_dilated
+    return not is_dilated and attribute(conv, "auto_pad", "NOTSET") == "NOTSET"
+
+
+def is_ordinary_conv(conv: ir.Node) -> bool:
+    return is_contiguous_conv(conv) and attribute(conv, "group", 1) == 1
 
 
 def is_float_conv(conv: ir.Node) -> bool:
@@ -48,6 +52,16 @@ def byte_dequantizer(value: ir.Value | None) -> ir.Node | None:
     if node is None or first(node).dtype not in BYTES or attribute(node, "block_size"):
         return None
     return node
+
+
+def with_channels_last(
+    b: Builder, image: ir.Value, change: Callable[[ir.Value], ir.Value]
+) -> ir.Value:
+    """Rearrange the integers of a dequantised image in the layout that the runtime gives them."""
+    dequantize = image.producer()
+    assert dequantize is not None
+    changed = change(b.Transpose(first(dequantize), perm=TO_CHANNELS_LAST))
+    return b.DequantizeLinear(b.Transpose(changed, perm=TO_CHANNELS_FIRST), *dequantize.inputs[1:])
 
 
 def is_integer_product(node: ir.Node) -> bool:

@@ -7,10 +7,13 @@ import onnx_ir as ir
 from onnxfit.graph.shapes import infer_outputs
 from onnxfit.passes.manager import Context, Form, Pass, PassList, edit, rules
 from onnxfit.passes.ort_cpu.blocks import fill_blocks
+from onnxfit.passes.ort_cpu.enlargements import convolve_first
 from onnxfit.passes.ort_cpu.gelu import respell_gelu
 from onnxfit.passes.ort_cpu.integer.argmax import compare_planes
 from onnxfit.passes.ort_cpu.integer.arithmetic import add_negated, repeat_along_row
 from onnxfit.passes.ort_cpu.integer.channel_order import reorder_channels
+from onnxfit.passes.ort_cpu.integer.pictures import read_in_fours
+from onnxfit.passes.ort_cpu.integer.repeated_rows import repeat_rows
 from onnxfit.passes.ort_cpu.integer.saturation import AVOID_SATURATION, guard_saturation
 from onnxfit.passes.ort_cpu.integer.signed_weights import make_weights_signed
 from onnxfit.passes.ort_cpu.integer.stored_weights import dequantize_once
@@ -52,14 +55,17 @@ _STEPS = [
     ),
     _rewrite("means-as-pools", "means as pools", ReduceMean=pool_globally),
     _rewrite("dequantize-once", "weights dequantised on loading", DequantizeLinear=dequantize_once),
+    _rewrite("convolve-first", "1x1 convolutions before enlarging", Conv=convolve_first),
     # These two need the convolutions' neighbours as the source has them.
     Pass(
         "reorder-channels", edit(reorder_channels), note="channels rearranged for the int8 kernels"
     ),
     Pass("fill-blocks", edit(fill_blocks), note="channels padded to whole blocks"),
     _rewrite("block-shortcuts", "padded shortcuts in the blocked layout", Add=block_shortcut),
+    _rewrite("repeat-rows", "rows read twice for the int8 kernels", Conv=repeat_rows),
     _rewrite("fold-pixels", "several pixels at once in thin convolutions", Conv=fold_pixels),
     _rewrite("read-interleaved", "pictures read with their channels last", Conv=read_interleaved),
+    _rewrite("read-in-fours", "pictures read four bytes at a time", Conv=read_in_fours),
     _rewrite("expand-prelu", "PRelu through Relu", PRelu=expand_prelu),
     _rewrite("respell-gelu", "Gelu in the spelling that is fused", Mul=respell_gelu),
     _rewrite("resize-by-products", "enlarging by matrix products", **RESIZE_RULES),

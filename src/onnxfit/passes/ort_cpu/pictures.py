@@ -12,6 +12,7 @@ from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.passes.ort_cpu.operands import (
+    PICTURE_CHANNELS,
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
     is_float_conv,
@@ -19,8 +20,6 @@ from onnxfit.passes.ort_cpu.operands import (
 )
 from onnxfit.passes.rewrite import copy_node, first, is_private, made_by, take_name
 from onnxfit.passes.simplify.layout.transposes import permutation
-
-_MOST_CHANNELS = 4
 
 
 def read_interleaved(model: ir.Model, conv: ir.Node) -> ir.Value | None:
@@ -30,7 +29,7 @@ def read_interleaved(model: ir.Model, conv: ir.Node) -> ir.Value | None:
     if not is_private(first(conv)) or not is_float_conv(conv) or not is_ordinary_conv(conv):
         return None
     outputs, channels, height, width = static_shape(conv.inputs[1]) or ()
-    if channels > _MOST_CHANNELS or height * width == 1:
+    if channels > PICTURE_CHANNELS or height * width == 1:
         return None
     b = Builder(model, before=conv)
     row = (dims(first(conv)) or [None])[-1]

@@ -14,11 +14,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, scalar
+from onnxfit.graph.constants import attribute, constant, scalar
 from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.passes.ort_cpu.blocks import BLOCK, whole_blocks
 from onnxfit.passes.ort_cpu.guards import where_finite
+from onnxfit.passes.ort_cpu.integer.signed_weights import INPUT_STEP
 from onnxfit.passes.ort_cpu.operands import (
+    PICTURE_CHANNELS,
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
     byte_dequantizer,
@@ -46,8 +48,8 @@ _SIDES = (1, 2, 4, 8, 16, 32)
 _LEAST_GAIN = 1.5
 _LAYOUT_COST = 100  # Putting one element in its place takes as long as this many multiply-adds.
 _PENALTIES = {BLOCK: 1.6, 2 * BLOCK: 1.15}  # With few outputs, each loaded input does little work.
-_INTEGER_INPUTS, _INTEGER_OUTPUTS, _INTEGER_TILE = 4, 64, 4
-"""An integer kernel copies a patch for each pixel, which dominates with so few input channels."""
+_INTEGER_OUTPUTS, _INTEGER_TILE = 64, 4
+"""An integer kernel copies a patch for each pixel, which dominates with few input channels."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,7 @@ def fold_pixels(model: ir.Model, conv: ir.Node) -> ir.Value | None:
     if is_float_conv(conv):
         rows, columns = _float_tile(axes, *shape[:2])
     elif _is_integer_conv(conv) and kind(tail[-1]) == "QuantizeLinear":
-        tile = min(_INTEGER_TILE, _INTEGER_OUTPUTS // shape[0])
-        rows, columns = axes[0], axes[1].tiled(max(tile, 1) if shape[1] <= _INTEGER_INPUTS else 1)
+        rows, columns = axes[0], axes[1].tiled(_integer_tile(axes[1].stride, *shape[:2]))
     else:
         return None
     if rows.tile == columns.tile == 1:
@@ -139,6 +140,14 @@ def _is_integer_conv(conv: ir.Node) -> bool:
     return zeros is not None and not np.ptp(zeros) and scale_axis(weights) in (None, 0)
 
 
+def _integer_tile(stride: int, outputs: int, inputs: int) -> int:
+    if inputs > PICTURE_CHANNELS:
+        return 1
+    tile = max(1, min(_INTEGER_TILE, _INTEGER_OUTPUTS // outputs))
+    # A tile that steps by whole groups of inputs can then be read in those groups.
+    return tile + -tile % (INPUT_STEP // math.gcd(INPUT_STEP, stride * inputs))
+
+
 def _float_tile(axes: tuple[_Axis, _Axis], outputs: int, inputs: int) -> tuple[_Axis, _Axis]:
     def cost(choice: tuple[_Axis, _Axis]) -> float:
         rows, columns = choice
@@ -176,7 +185,9 @@ def _tiled_conv(
 
     def spread(b: Builder, value: ir.Value) -> ir.Value:
         if len(static_shape(value) or ()) == 1:
-            return b.Tile(value, [rows.tile * columns.tile])
+            # Zero points stay constants, which later rewrites can read.
+            numbers, count = constant(value), rows.tile * columns.tile
+            return b.Tile(value, [count]) if numbers is None else b.const(np.tile(numbers, count))
         return _shifted_kernels(b, value, rows, columns, 0 if zeros is None else int(zeros.flat[0]))
 
     for index in (1, 2):

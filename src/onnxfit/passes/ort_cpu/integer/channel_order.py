@@ -17,16 +17,28 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import constant
 from onnxfit.graph.scopes import all_nodes
-from onnxfit.graph.shapes import dims, rank
+from onnxfit.graph.shapes import dims, static_shape
 from onnxfit.graph.tensors import Array
 from onnxfit.passes.ort_cpu.channels import Bundle, bundles, channel_count, set_channels
-from onnxfit.passes.ort_cpu.integer.signed_weights import IntegerConv, integer_conv
-from onnxfit.passes.ort_cpu.operands import change_outputs, fits_int8, has_channel_bias
+from onnxfit.passes.ort_cpu.integer.repeated_rows import can_repeat_rows
+from onnxfit.passes.ort_cpu.integer.signed_weights import (
+    DENSE_STEP,
+    DEPTHWISE_STEP,
+    FEWEST_OUTPUTS,
+    IntegerConv,
+    integer_conv,
+    make_weights_signed,
+    with_halves,
+)
+from onnxfit.passes.ort_cpu.operands import (
+    PICTURE_CHANNELS,
+    change_outputs,
+    fits_int8,
+    has_channel_bias,
+)
 from onnxfit.passes.rewrite import first
 from onnxfit.passes.weights import derive, replaceable
 
-_DEPTHWISE_STEP, _DENSE_STEP, _FEWEST = 16, 8, 16
-"""The int8 kernels take channels in these steps, and no fewer outputs than this."""
 _UNREAD = -1
 """In an order of channels, a place whose weights are all zero."""
 
@@ -41,8 +53,6 @@ _CAUTION = 0.8  # Without VNNI int8 weights gain less, so added channels must pa
 class _Plan:
     bundle: Bundle
     readers: list[IntegerConv]
-    to_signed: list[IntegerConv]
-    """Depthwise layers whose weights fit int8 once the unread channels are gone."""
     halved: Array
     """The channels that are made twice. Their second copies are numbered after all the others."""
     order: list[int]
@@ -57,11 +67,10 @@ def reorder_channels(model: ir.Model) -> bool:
     for plan in plans:
         for reader in plan.readers:
             _reorder_inputs(model, reader, plan)
-        for conv in plan.to_signed:
-            weights = Builder(model, before=conv.node).const(conv.as_int8())
-            conv.store(model, weights, np.zeros_like(conv.zeros))
     for plan in plans:
         _reorder_outputs(model, plan)
+    if plans:  # Only channels that are gone now may have needed nine bits.
+        make_weights_signed(model)
     return bool(plans)
 
 
@@ -75,10 +84,10 @@ def _plan(bundle: Bundle) -> _Plan | None:
     count, read = len(channels), np.flatnonzero(channels.any(axis=1))
     signed = [conv for conv in depthwise if fits_int8(conv.centred()[read])]
     to_signed = [conv for conv in signed if not conv.is_signed]
-    step = _DEPTHWISE_STEP if signed else _DENSE_STEP
+    step = DEPTHWISE_STEP if signed or any(map(can_repeat_rows, depthwise)) else DENSE_STEP
 
     def filled(length: int) -> int:
-        return max(_FEWEST, length + -length % step)
+        return max(FEWEST_OUTPUTS, length + -length % step)
 
     is_settled = count == filled(count) and not to_signed
     if not len(read) or (is_settled and all(reader.is_signed for reader in readers)):
@@ -87,13 +96,13 @@ def _plan(bundle: Bundle) -> _Plan | None:
     order = [*read.tolist(), *range(count, count + len(halved))]
     affordable = count + _spare_channels(makers, depthwise, readers)
     longest = max(filled(count), affordable - affordable % step)
-    is_signed = len(order) <= longest and fits_int8(_with_halves(channels, halved))
+    is_signed = len(order) <= longest and fits_int8(with_halves(channels, halved))
     if not is_signed:
         if is_settled:
             return None
         order, halved = read.tolist(), halved[:0]
     order += [_UNREAD] * (filled(len(order)) - len(order))
-    return _Plan(bundle, readers, to_signed, halved, order, is_signed)
+    return _Plan(bundle, readers, halved, order, is_signed)
 
 
 def _spare_channels(
@@ -112,7 +121,7 @@ def _spare_channels(
 
     count = channel_count(first(readers[0].node))
     # A maker will most likely get int8 weights too, unless it reads the few channels of a picture.
-    cost = sum(dense(conv, channel_count(first(conv.node)) >= _DENSE_STEP) for conv in makers)
+    cost = sum(dense(conv, channel_count(first(conv.node)) >= DENSE_STEP) for conv in makers)
     cost += sum(pixels(conv) * taps(conv) * _DEPTHWISE_TAP[conv.is_signed] for conv in depthwise)
     cost += sum(pixels(conv) * conv.stored.size // count for conv in readers)
     saved = sum(
@@ -132,19 +141,13 @@ def _plain(nodes: Sequence[ir.Node]) -> list[IntegerConv] | None:
     return found if len(found) == len(nodes) else None
 
 
-def _with_halves(channels: Array, halved: Array) -> Array:
-    result = np.concatenate([channels, channels[halved] // 2])
-    result[halved] -= result[len(channels) :]
-    return result
-
-
 def _reorder_inputs(model: ir.Model, conv: IntegerConv, plan: _Plan) -> None:
     """Store each channel's weights once, and one set of zeros, for a Gather to put in order."""
     dtype = ir.DataType.INT8 if plan.is_signed else conv.stored.dtype
     zeros = np.zeros_like(conv.zeros) if plan.is_signed else conv.zeros
 
     def compute() -> Array:
-        channels = _with_halves(conv.centred().swapaxes(0, 1), plan.halved)
+        channels = with_halves(conv.centred().swapaxes(0, 1), plan.halved)
         channels = np.concatenate([channels, np.zeros_like(channels[:1])]) + zeros.flat[0]
         return np.asarray(channels.swapaxes(0, 1), dtype.numpy(), order="C")
 
@@ -158,8 +161,9 @@ def _reorder_inputs(model: ir.Model, conv: IntegerConv, plan: _Plan) -> None:
 
 def _reorder_outputs(model: ir.Model, plan: _Plan) -> None:
     bundle = plan.bundle
-    # _UNREAD picks the last of these. Any channel will do, since its readers ignore it.
-    sources = np.concatenate([np.arange(channel_count(bundle.values[0])), plan.halved])
+    # _UNREAD picks the last of these. Any channel that stays will do, since its readers ignore it.
+    channels = np.arange(channel_count(bundle.values[0]))
+    sources = np.concatenate([channels, plan.halved, plan.order[:1]])
     gather = partial(_gather, sources[plan.order].astype(np.int32))
     for conv in (*bundle.makers, *bundle.of_kind("Conv")):
         for index in (1, 2):
@@ -168,6 +172,7 @@ def _reorder_outputs(model: ir.Model, plan: _Plan) -> None:
 
 
 def _gather(order: Array, builder: Builder, value: ir.Value) -> ir.Value:
-    """Scales and zero points stay constants, which later rewrites can read."""
-    numbers = constant(value) if rank(value) == 1 else None
+    """Scales, zero points and thin kernels stay constants, which later rewrites can read."""
+    inputs = math.prod((static_shape(value) or ())[1:2])
+    numbers = constant(value) if inputs <= PICTURE_CHANNELS else None
     return builder.Gather(value, order) if numbers is None else builder.const(numbers[order])

@@ -17,6 +17,9 @@ from onnxfit.passes.ort_cpu.operands import byte_dequantizer, fits_int8, scale_a
 from onnxfit.passes.rewrite import copy_node, first, is_sound, kind, set_input
 from onnxfit.passes.weights import dense, derive
 
+DEPTHWISE_STEP, DENSE_STEP, INPUT_STEP, FEWEST_OUTPUTS = 16, 8, 4, 16
+"""The int8 kernels take channels in these steps, and no fewer outputs than this."""
+
 
 @dataclass(frozen=True)
 class IntegerConv:
@@ -67,6 +70,13 @@ def integer_conv(node: ir.Node) -> IntegerConv | None:
     if stored is None or zeros is None or not stored.size:
         return None
     return IntegerConv(node, weights, stored, zeros)
+
+
+def with_halves(weights: Array, halved: Array) -> Array:
+    """Halve some indices of the first axis, and append their other halves."""
+    result = np.concatenate([weights, weights[halved] // 2])
+    result[halved] -= result[len(weights) :]
+    return result
 
 
 def make_weights_signed(model: ir.Model) -> bool:
