@@ -131,3 +131,15 @@ def test_int8_and_uint8_are_alike_in_small_values_and_in_what_enters_a_decision(
     result = onnxfit.convert(source, data={"x": normal(8, 16)})
     assert any("uint8" in note for note in result.notes)
     assert max(record.error for record in result.outputs) == 0
+
+
+def test_an_output_may_round_the_other_way_and_not_be_a_step_off():
+    def steps(shift):
+        text = """(float[4] x) => (uint8[4] y) {
+            a = Add(x, shift)  y = QuantizeLinear(a, step, zero) }"""
+        return proto(text, {"shift": np.float32(shift), "step": np.float32(1), "zero": np.uint8(0)})
+
+    data = {"x": np.float32([0.5, 0.5, 0.5, 200.5])}
+
+    assert onnxfit.check(steps(1e-4), steps(0), data=data).ok
+    assert not onnxfit.check(steps(1), steps(0), data=data).ok

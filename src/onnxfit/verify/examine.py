@@ -20,15 +20,17 @@ from onnxfit.graph.floats import narrow_compute_type
 from onnxfit.graph.groups import is_grouped
 from onnxfit.graph.kinds import PRODUCTS
 from onnxfit.graph.normalize import normalize
+from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import infer_shapes, static_shape
 from onnxfit.options import Evidence, listing
 from onnxfit.runtimes.background import in_background
-from onnxfit.runtimes.devices import Device, Loaded
+from onnxfit.runtimes.devices import Device, Loaded, Refusal
 from onnxfit.runtimes.session import Session
 from onnxfit.targets import Profile
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.judge import judge, judge_loosely
+from onnxfit.verify.reference import TOLERANCES
 from onnxfit.verify.simulate import simulate
 from onnxfit.verify.standard import Standard
 from onnxfit.verify.tf32 import float32_products, round_to_tf32
@@ -210,6 +212,7 @@ class Examiner:
 
             subject = Subject(device.title, stored.model, load_copy, already_loaded, is_device=True)
             verdict = self._directly(subject)
+        found.verdicts += self._unrounded_on_device(subject)
         if device.defaults_differ and verdict.excess <= 1:
             as_default = partial(device.load, stored.for_device, example, with_defaults=True)
             unhinted = replace(
@@ -221,6 +224,21 @@ class Examiner:
             found.evidence = "ran"
         else:
             found.notes.append(f"{device.title} left the model's work to the CPU.")
+
+    def _unrounded_on_device(self, subject: Subject) -> list[Verdict]:
+        """Where quantisers are spelt out in floats, a device's mistake can hide in their noise."""
+        has_integers = any("Linear" in node.op_type for node in all_nodes(subject.model.graph))
+        if self.standard.noise is None or has_integers:
+            return []
+        tight = self.standard.tight
+        tolerance = max(tight.default_tolerance, TOLERANCES["float16"])  # Its sums are its own.
+        title = f"{subject.title}, without the rounding of activations"
+        try:
+            return [
+                judge(replace(tight, default_tolerance=tolerance), replace(subject, title=title))
+            ]
+        except Refusal:  # It lacks an operator that only this copy has.
+            return []
 
     def _under_tf32(self, stored: Stored, found: Examination) -> None:
         model = stored.model

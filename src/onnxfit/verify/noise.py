@@ -61,6 +61,8 @@ class RoundingNoise:
         title = "share of elements that differ" if measured.exact else "error"
         if name in harness.tolerances or (_has_nan(got) and not _has_nan(wanted)):
             return Check(title, error, harness.tolerance(name))
+        if name in harness.zero_points and _is_within_a_step(got, wanted):
+            return Check(title, error, max(error, least))  # The output's own last rounding.
         most = max(len(_GRIDS), len(harness.all_samples)) if self.is_patient else 1
         while error > least + self._distances.get(name, 0.0) and self._trials < most:
             self._try_another_grid()
@@ -82,6 +84,12 @@ class RoundingNoise:
         harness = self._harness
         unround(model := clone(harness.original), keep=harness.state, regrid=True)
         return self._cleanup.enter_context(harness.open(harness.on_cpu(model, "the source")))
+
+
+def _is_within_a_step(got: Any, wanted: Any) -> bool:
+    if not isinstance(got, np.ndarray) or is_float(got) or got.shape != np.shape(wanted):
+        return False
+    return bool(np.all(np.abs(got.astype(np.int64) - wanted) <= 1))
 
 
 def _has_nan(value: Any) -> bool:
