@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import shutil
+import stat
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -40,7 +41,15 @@ def temporary_folder(parent: Path, mode: int = _PRIVATE) -> Iterator[Path]:
 
 def _remove(folder: Path) -> None:
     if not any(folder.glob(f"{_ASIDE}*/*")):  # That is an earlier output, and its only copy.
-        shutil.rmtree(folder, ignore_errors=True)
+        _delete(folder)
+
+
+def _delete(folder: Path) -> None:
+    if os.name == "nt":  # There a read-only file cannot be removed.
+        for file in folder.rglob("*"):
+            with suppress(OSError):
+                file.chmod(stat.S_IWRITE)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -104,7 +113,7 @@ def rename_together(
                     new.replace(old)
         raise
     for _, aside in asides:
-        shutil.rmtree(aside, ignore_errors=True)
+        _delete(aside)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -130,7 +130,8 @@ class Publication:
             # arrives last, so that no model ever stands beside another one's data.
             arriving += reversed(list(zip(output.drafts, files, strict=True)))
             is_one_rename = output is outputs[-1] and not (beside or earlier)
-            if os.path.lexists(path) and not is_one_rename:
+            # Windows moves a read-only file, but does not replace it.
+            if os.path.lexists(path) and not (is_one_rename and os.access(path, os.W_OK)):
                 leaving += [(file, output.folder) for file in (path, *earlier)]
         try:
             rename_together(leaving, arriving)
