@@ -30,6 +30,10 @@ WORKAROUNDS = (
     "uint8-constants",
     "int8-constants",
     "norm-bias",
+    "cubes",
+    "vectors",
+    "moved-weights",
+    "float-products",
 )
 
 MAIN = ""
@@ -111,7 +115,6 @@ class Profile:
     # How it computes.
     narrow_sums: bool = False
     rounds_float32: bool = False
-    saturates_at: int = 0
     uses_tf32: bool = False
     prefers_float32: bool = False
     # What is done to a model for it.

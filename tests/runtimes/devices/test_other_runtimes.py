@@ -1,7 +1,9 @@
 """TensorRT, QNN, OpenCV and an old ONNX Runtime, each on models that it refuses as they are."""
 
 import sys
+from contextlib import suppress
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -160,3 +162,51 @@ def test_qnn_gets_the_gates_of_a_clipped_sum_right(saved):
     source = saved(text, {"low": np.float32(-8), "high": np.float32(8)}, opset=20)
 
     converted(source, "qnn", {"x": normal(1, 512)}, 2e-3)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Mul(x, x)  c = Mul(s, x)  m = Mul(c, k)  n = Add(x, m)  o = Mul(n, k)  t = Tanh(o)"
+        " u = Add(t, k)  v = Mul(u, k)  y = Mul(x, v)",
+        "v = ReduceSum<keepdims=0>(x, one)  m = Mul(v, k)  y = Mul(x, m)",
+        "y = Slice(x, last, before, one, last)",
+        "c = Cast<to=1>(stored)  g = Gather(c, zero)  w = Transpose(g)"
+        " h = MatMul(x, w)  y = MatMul(h, g)",
+    ],
+    ids=["cubes", "vectors", "backwards", "moved-weights"],
+)
+def test_what_opencv_4_gets_wrong_is_avoided(nodes, saved):
+    weights = {"k": np.float32(0.7), "one": [1], "last": [-1], "before": [-99], "zero": np.int64(0)}
+    weights["stored"] = normal(1, 2048, 8, std=30).astype(np.int8)
+    source = saved(f"(float[8, 8] x) => (float[8, 8] y) {{ {nodes} }}", weights, opset=17)
+    feed = {"x": normal(8, 8)}
+
+    with suppress(Refusal), installed.device("opencv@4") as device:
+        as_it_is = device.load(source, feed).run(feed)["y"]
+        assert as_it_is.shape != (8, 8) or relative_error(as_it_is, run(source, feed)[0]) > 0.1
+    converted(source, "opencv@4", feed, 1e-5)
+
+
+def test_a_runtime_s_mistake_does_not_hide_in_the_noise_of_lowered_quantisers(saved, tmp_path):
+    text = """(float[1, 32] x) => (float[32] y) {
+        q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
+        v = ReduceSum<keepdims=0>(d, axes)  m = Mul(v, k)  y = Add(v, m) }"""
+    weights = {"step": np.float32(1), "zero": np.uint8(0), "axes": [0], "k": np.float32(0.05)}
+    source, python = saved(text, weights, opset=17), installed.python("opencv@4")
+    careless = tmp_path / "careless.toml"
+    careless.write_text('format = 2\nname = "careless"\nextends = "opencv@4"\nworkarounds = []')
+    feed = {"x": np.abs(normal(1, 32, std=3))}
+
+    with pytest.raises(onnxfit.VerificationError, match="OpenCV, without the rounding"):
+        onnxfit.convert(source, target=careless, target_python=python, data=feed)
+
+
+@pytest.mark.parametrize("target", ["qnn", "opencv", "opencv@4", "cpu@1.16"])
+def test_weights_in_blocks_of_4_bits_beside_float_activations(target, saved):
+    text = """(float[4, 128] x) => (float[4, 64] y) {
+        w = DequantizeLinear<axis=0, block_size=32>(stored, scales)  y = MatMul(x, w) }"""
+    stored = np.clip(normal(128, 64, std=3), -8, 7).astype(ml_dtypes.int4)
+    source = saved(text, {"stored": stored, "scales": np.abs(normal(4, 64))}, opset=21)
+
+    converted(source, target, {"x": normal(4, 128)}, 2e-2)

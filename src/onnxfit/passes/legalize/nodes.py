@@ -217,7 +217,8 @@ def _hopeless(model: ir.Model, node: ir.Node, profile: Profile) -> Misfit:
         cause = f"{lacks}, and it has no exact lowering"
     fix = "take the part of the model without it with --inputs or --outputs, or another --target"
     is_dynamic = any(static_shape(value) is None for value in node.inputs if value)
-    if node.op_type in MEASURERS or (is_dynamic and profile.is_refused(node, types)):
+    needs_sizes = node.op_type in MEASURERS or (is_dynamic and profile.is_refused(node, types))
+    if needs_sizes and None in map(static_shape, fed_inputs(model.graph)):
         fix = "fix the inputs' sizes with --shape"
     elif kernels and not is_listed:
         newest = max(kernel.until or kernel.since for kernel in kernels)

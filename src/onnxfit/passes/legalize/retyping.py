@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import constant_tensor
+from onnxfit.graph.constants import constant_tensor, scalar
 from onnxfit.graph.edit import replace_node
 from onnxfit.graph.names import fresh_name
 from onnxfit.graph.node_types import typed_values
@@ -40,7 +40,8 @@ _WIDER_FLOATS = {
     DataType.FLOAT: (DataType.DOUBLE,),
 }
 _COMPARING = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ArgMax", "ArgMin"}
-_BY_VALUE = SELECTING | _COMPARING | {"Clip", "NonZero", "Pad", "Relu", "Sign", "Trilu", "Shape"}
+_BY_ORDER = SELECTING | _COMPARING | {"Clip"}
+_BY_VALUE = _BY_ORDER | {"NonZero", "Pad", "Relu", "Sign", "Trilu", "Shape"}
 # In a wider integer type these overflow later, and the cast back wraps to the same result.
 _WRAPPING = {"Abs", "Add", "CumSum", "MatMul", "Mul", "Neg", "ReduceSum", "Sub"}
 _INTEGERS_ONLY = {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Mod", "Range", "ReduceProd"}
@@ -108,10 +109,16 @@ def _holders(
 
 def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> list[ir.Value]:
     """Build a copy of a node in other types, between casts."""
-    inputs = []
-    for index, value in enumerate(node.inputs):
-        dtype = retyping.get(schema.input(index).parameter)
-        inputs.append(cast(b, value, dtype) if value is not None and dtype else value)
+    inputs, retyped = list(node.inputs), {}
+    for index, value in enumerate(inputs):
+        if value is not None and (dtype := retyping.get(schema.input(index).parameter)):
+            inputs[index] = retyped[index] = cast(b, value, dtype)
+    # What only selects or compares does so as well on steps that count from their zero point.
+    floats = {index: value for index, value in retyped.items() if value.dtype == DataType.FLOAT}
+    zeros = map(_zero_point, floats.values() if node.op_type in _BY_ORDER else ())
+    zero = next(filter(None, zeros), 0.0)
+    for index, value in floats.items():
+        inputs[index] = less_zero_point(b, value, zero)
     copy = copy_node(b, node, inputs)
     for index, value in enumerate(copy.outputs):
         if dtype := retyping.get(schema.output(index).parameter):
@@ -123,10 +130,33 @@ def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> lis
     copy.meta["whole_numbers"] = any(d is not None and d.is_integer() for d in before)
     keeps_values = copy.meta["whole_numbers"] and node.op_type in _BY_VALUE
     back = cast_exactly if keeps_values else Builder.cast
+
+    def restored(old: ir.Value, new: ir.Value) -> ir.Value:
+        steps = plus_zero_point(b, new, zero) if new.dtype == DataType.FLOAT else new
+        return back(b, steps, old.dtype) if old.dtype else new
+
     return [
-        back(b, new, old.dtype) if old.dtype and new.name else new
+        restored(old, new) if new.name else new
         for old, new in zip(node.outputs, copy.outputs, strict=True)
     ]
+
+
+def plus_zero_point(b: Builder, steps: ir.Value, zero: float) -> ir.Value:
+    """Shift whole numbers, in a way that ``less_zero_point`` undoes with no node."""
+    if zero and (maker := (steps := b.Add(steps, zero)).producer()) is not None:
+        maker.meta["adds_zero_point"] = True
+    return steps
+
+
+def less_zero_point(b: Builder, steps: ir.Value, zero: float) -> ir.Value:
+    if zero and zero == _zero_point(steps) and (maker := steps.producer()) is not None:
+        return maker.inputs[0] or steps
+    return b.Sub(steps, zero) if zero else steps
+
+
+def _zero_point(steps: ir.Value) -> float:
+    maker = steps.producer()
+    return (scalar(maker.inputs[1]) or 0.0) if maker and "adds_zero_point" in maker.meta else 0.0
 
 
 def copy_node(b: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:

@@ -13,15 +13,23 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant, operand
 from onnxfit.graph.edit import following, interpose
+from onnxfit.graph.fixed import is_fixed
+from onnxfit.graph.floats import FLOATS
+from onnxfit.graph.kinds import COMPARISONS
 from onnxfit.graph.scopes import all_nodes
-from onnxfit.graph.shapes import dims, static_shape
+from onnxfit.graph.shapes import dims, rank, static_shape
 from onnxfit.passes.legalize.integer_ranges import Ranges, is_whole
 from onnxfit.passes.legalize.lowerings.quantization import dequantize_by_one
+from onnxfit.passes.legalize.precomputed import moved_weights, precompute, weights_beside_floats
 from onnxfit.passes.legalize.qdq_groups import group, ungrouped
 from onnxfit.passes.legalize.retyping import INDEXING, flipped
-from onnxfit.passes.rewrite import first, kind, set_input, substitute, take_name
+from onnxfit.passes.patterns import Op, matches_shared
+from onnxfit.passes.rewrite import copy_node, first, kind, set_input, substitute, take_name
 from onnxfit.passes.weights import dense
 from onnxfit.targets import Profile
+
+_BINARY = COMPARISONS | {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Sum", "Where"}
+_CUBE = Op("Mul", Op("Mul", "x", "x"), "x")
 
 
 @dataclass(frozen=True)
@@ -158,6 +166,37 @@ def _add_bias(model: ir.Model, node: ir.Node) -> None:
     set_input(node, 2, Builder(model, before=node).const(zeros, first(node).dtype))
 
 
+def _cubes(model: ir.Model) -> list[ir.Node]:
+    products = (node for node in all_nodes(model.graph) if kind(node) == "Mul")
+    floats = (node for node in products if node.outputs[0].dtype in FLOATS)
+    return [node for node in floats if any(matches_shared(_CUBE, node.outputs[0]))]
+
+
+def _raise_to_three(model: ir.Model, node: ir.Node) -> None:
+    base = next(matches_shared(_CUBE, node.outputs[0])).values["x"]
+    b = Builder(model, before=node)
+    result = b.Pow(base, b.const(3, base.dtype))
+    substitute(model, node, take_name(model, result, node.outputs[0]))
+
+
+def _is_vector(value: ir.Value | None) -> bool:
+    return rank(value) == 1 and not is_fixed(value)
+
+
+def _on_vectors(model: ir.Model) -> list[ir.Node]:
+    binary = (node for node in all_nodes(model.graph) if kind(node) in _BINARY)
+    return [node for node in binary if rank(node.outputs[0]) and any(map(_is_vector, node.inputs))]
+
+
+def _compute_on_rows(model: ir.Model, node: ir.Node) -> None:
+    b, count = Builder(model, before=node), rank(node.outputs[0]) or 0
+    row = [1] * max(count - 1, 1) + [-1]
+    inputs = [b.Reshape(value, row) if _is_vector(value) else value for value in node.inputs]
+    result = copy_node(model, node, node, *inputs)
+    result = b.Reshape(result, [-1]) if count == 1 else result
+    substitute(model, node, take_name(model, result, node.outputs[0]))
+
+
 WORKAROUNDS = {
     "negative-indices": Workaround(
         _maybe_negative_indices,
@@ -204,6 +243,28 @@ WORKAROUNDS = {
         _add_bias,
         "can crash on a LayerNormalization with no bias",
         "adds zeros",
+    ),
+    "cubes": Workaround(
+        _cubes, _raise_to_three, "can crash on the x * x * x of a Gelu", "has a Pow there"
+    ),
+    "vectors": Workaround(
+        _on_vectors,
+        _compute_on_rows,
+        "miscomputes arithmetic on a vector",
+        "reshapes it to a row",
+    ),
+    "moved-weights": Workaround(
+        moved_weights,
+        precompute,
+        "misreads weights that the graph rearranges",
+        "stores them as they are needed",
+    ),
+    "float-products": Workaround(
+        weights_beside_floats,
+        precompute,
+        "takes quantised weights only beside quantised activations",
+        "stores the others as floats",
+        is_late=False,
     ),
 }
 

@@ -101,12 +101,33 @@ def pad_four_axes(b: Builder, node: ir.Node) -> Lowered:
 @lowers("Split")
 def slice_each(b: Builder, node: ir.Node) -> Lowered:
     axis, start, parts = attribute(node, "axis", 0), 0, []
-    for output in node.outputs:
-        if not (sizes := dims(output)) or (size := sizes[axis]) is None:
+    sizes = setting(b.model, node, "split")
+    if not isinstance(sizes, list):
+        sizes = [each[axis] if (each := dims(output)) else None for output in node.outputs]
+    for size in sizes:
+        if size is None:
             return None
         parts.append(b.Slice(node.inputs[0], starts=[start], ends=[start + size], axes=[axis]))
         start += size
     return parts
+
+
+@lowers("Slice")
+def gather_backwards(b: Builder, node: ir.Node) -> Lowered:
+    """Some runtimes slice only forwards."""
+    x, sizes = given(node)[0], dims(node.inputs[0])
+    starts, ends, axes, steps = bounds = [
+        setting(b.model, node, name) for name in ("starts", "ends", "axes", "steps")
+    ]
+    if not sizes or any(isinstance(each, ir.Value) for each in bounds) or min(steps or [1]) > 0:
+        return None
+    for at, axis in enumerate(axes or range(len(starts))):
+        if (size := sizes[axis]) is None:
+            return None
+        start = max(starts[at], -size)  # Backwards from before the front, Python gives nothing.
+        picks = np.arange(size)[start : ends[at] : steps[at]]
+        x = b.Gather(x, picks, axis=axis)
+    return x
 
 
 @lowers("GatherND")

@@ -9,12 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, constant, operand, scalar
+from onnxfit.graph.constants import attribute, constant, constant_tensor, operand, scalar
 from onnxfit.graph.floats import FLOAT
-from onnxfit.graph.shapes import rank, static_shape
+from onnxfit.graph.shapes import dims, rank, static_shape
+from onnxfit.graph.tensors import derived
 from onnxfit.passes.legalize.lowerings.registry import Lowered, dtype_of, given, lowers
-from onnxfit.passes.legalize.retyping import cast, cast_exactly
-from onnxfit.passes.rewrite import made_by
+from onnxfit.passes.legalize.retyping import cast, cast_exactly, less_zero_point, plus_zero_point
+
+_INT8 = ir.DataType.INT8
 
 
 @lowers("DequantizeLinear")
@@ -24,9 +26,8 @@ def dequantize(b: Builder, node: ir.Node) -> Lowered:
         return None
     # A weight is widened by a node, so that the file keeps its integers.
     steps = cast(b, x, FLOAT) if x.producer() else b.cast(x, FLOAT)
-    zero, shift = scalar(operand(node, 2)), made_by(steps, "Add")
-    if zero and shift and scalar(shift.inputs[1]) == zero:
-        steps = given(shift)[0]
+    if zero := scalar(operand(node, 2)):
+        steps = less_zero_point(b, steps, zero)
     elif (points := constant(operand(node, 2))) is None or points.any():
         for each in filter(None, zero_point):
             steps = b.Sub(steps, cast(b, each, FLOAT))
@@ -48,7 +49,7 @@ def quantize(b: Builder, node: ir.Node) -> Lowered:
         steps = b.Add(steps, cast(b, each, FLOAT))
     zero = zero or 0.0
     steps = b.Clip(steps, min=dtype.min - zero, max=dtype.max - zero)
-    return cast_exactly(b, b.Add(steps, zero) if zero else steps, dtype)
+    return cast_exactly(b, plus_zero_point(b, steps, zero), dtype)
 
 
 @lowers("Cast")
@@ -64,14 +65,26 @@ def dequantize_by_one(b: Builder, node: ir.Node) -> Lowered:
 
 def _per_channel(b: Builder, node: ir.Node, index: int) -> ir.Value | None:
     """Shape a scale or zero point to broadcast against the data."""
-    value, count = operand(node, index), rank(node.inputs[0])
+    value, count = _in_bytes(b, operand(node, index)), rank(node.inputs[0])
     if index == 0 or static_shape(value) == ():
         return value
     if static_shape(value) == (1,):
         return b.Reshape(value, [])
-    if count is None or attribute(node, "block_size"):
+    if count is None:
         return None
-    return b.Reshape(value, [-1, *[1] * (count - 1 - attribute(node, "axis", 1) % count)])
+    axis = attribute(node, "axis", 1) % count
+    if not (block := attribute(node, "block_size")):
+        return b.Reshape(value, [-1, *[1] * (count - 1 - axis)])
+    size = (dims(node.inputs[0]) or [])[axis]
+    return None if size is None else b.Gather(value, np.arange(size) // block, axis=axis)
+
+
+def _in_bytes(b: Builder, value: ir.Value | None) -> ir.Value | None:
+    """Few runtimes read integers of under 8 bits."""
+    tensor = constant_tensor(value)
+    if tensor is None or not tensor.dtype.is_integer() or tensor.dtype.bitwidth >= 8:
+        return value
+    return b.const(derived(lambda: tensor.numpy().astype(np.int8), _INT8, tensor.shape.numpy()))
 
 
 @lowers("QLinearConv", "QLinearMatMul")
