@@ -32,10 +32,10 @@ def on_onnx_runtime(path: Path, sample: Path | None = None) -> Call:
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = dict(np.load(sample)) if sample else {}
-    for port in () if sample else session.get_inputs():
-        kind = port.type.removeprefix("tensor(").removesuffix(")")
-        shape = [size if isinstance(size, int) else _FREE_SIZE for size in port.shape]
-        feed[port.name] = _noise(shape, "float32" if kind == "float" else kind)
+    for given in () if sample else session.get_inputs():
+        kind = given.type.removeprefix("tensor(").removesuffix(")")
+        shape = [size if isinstance(size, int) else _FREE_SIZE for size in given.shape]
+        feed[given.name] = _noise(shape, "float32" if kind == "float" else kind)
     return _tried(partial(session.run, None, feed))
 
 
@@ -44,14 +44,14 @@ def on_litert(path: Path) -> Call:
     lite = Interpreter(str(path), num_threads=1)
     lite.allocate_tensors()
     feed = {
-        port["index"]: _noise(port["shape"], port["dtype"]) for port in lite.get_input_details()
+        each["index"]: _noise(each["shape"], each["dtype"]) for each in lite.get_input_details()
     }
 
     def call() -> object:
         for index, array in feed.items():
             lite.set_tensor(index, array)
         lite.invoke()
-        return [lite.get_tensor(port["index"]) for port in lite.get_output_details()]
+        return [lite.get_tensor(each["index"]) for each in lite.get_output_details()]
 
     return _tried(call)
 

@@ -42,7 +42,7 @@ class Workspace:
 
 @dataclass
 class Source:
-    """A model as one sorted, typed ONNX graph with the source's own ports.
+    """A model as one sorted, typed ONNX graph with the source's own inputs and outputs.
 
     ``--inputs``, ``--outputs`` and ``--signature`` are already applied; ``--shape``, ``--io``,
     ``--layout`` and ``--opset`` are not. Later steps edit ``model`` in place.
@@ -53,9 +53,9 @@ class Source:
     reference: Reference | None
     """None under ``--no-verify``."""
     state: Mapping[str, str] = field(default_factory=dict)
-    """The importer's own state ports, from output to input."""
+    """The importer's own state, from each output to its input."""
     quantization: Mapping[str, tuple[float, int]] = field(default_factory=dict)
-    """The scale and zero point of each quantised port."""
+    """The scale and zero point of each quantised input and output."""
     notes: list[str] = field(default_factory=list)
     """What the user should know about the import, a sentence each."""
     paths: Collection[Path] = ()

@@ -40,7 +40,7 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 
 def is_private(value: ir.Value) -> bool:
-    """Say whether a value is read once, and is not a port."""
+    """Say whether a value is read once, and is not an output."""
     return len(value.uses()) == 1 and not value.is_graph_output()
 
 

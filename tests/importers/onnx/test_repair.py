@@ -153,7 +153,7 @@ def test_missing_opsets_are_imported():
     assert len(repairs) == 2
 
 
-def test_what_no_cast_can_mend_is_not_guessed():
+def test_what_no_cast_can_repair_is_not_guessed():
     model = read(proto("(float[2] x, int64[2] i) => (float[2] y) { y = Add(x, i) }"))
 
     assert repair(model) == []

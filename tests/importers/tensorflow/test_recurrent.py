@@ -75,7 +75,7 @@ def test_a_decoder_starts_from_its_encoders_state(keras, imported):
     result.assert_gives(model(sample), sample)
 
 
-def test_a_stateful_layer_gets_state_ports(keras, imported):
+def test_a_stateful_layer_gets_state_inputs(keras, imported):
     model = build(keras, keras.layers.LSTM(UNITS, stateful=True), (2, FEATURES), batch_size=1)
     result = imported(model)
     assert_one_node(result, "LSTM")

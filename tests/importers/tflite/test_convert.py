@@ -58,7 +58,7 @@ def test_an_all_but_blank_mask_is_held_to_the_span_of_its_sigmoid(convert):
 
 
 @pytest.mark.parametrize(("layout", "transposes"), [("source", 2), ("nchw", 0)])
-def test_transposes_are_left_only_at_the_ports(convert, layout, transposes):
+def test_transposes_are_left_only_at_the_ends(convert, layout, transposes):
     result, model = convert(upsampler(), layout=layout)
     assert result.evidence == "ran"
     assert op_counts(model)["Transpose"] == transposes
@@ -75,14 +75,14 @@ def test_a_dynamic_resize_survives_onnx_runtimes_optimiser(convert, dynamic, qua
     assert_close(actual, net.litert(kernels=XNNPACK)[0][0], off_by=3)
 
 
-def test_float_ports_on_a_quantized_model(convert):
+def test_float_inputs_and_outputs_on_a_quantized_model(convert):
     net = quantized_network()
     _, model = convert(net, io="float32")
     ((actual,),) = run_steps(model, [[(net.feed[0] + np.float32(3)) * np.float32(0.02)]])
     assert_close(actual, (net.litert()[0][0] - np.float32(3)) * np.float32(0.02), tolerance=0.02)
 
 
-def test_state_becomes_ports(convert):
+def test_state_becomes_inputs_and_outputs(convert):
     result, model = convert(counter())
     assert result.evidence == "ran"
     steps = run_steps(model, [[np.ones(3, np.float32)]] * 3)

@@ -37,7 +37,7 @@ def two_signatures():
     return net
 
 
-def test_ports_keep_their_order_under_the_signatures_names():
+def test_inputs_and_outputs_keep_their_order_under_the_signatures_names():
     assert ports(two_branches().translate()) == (["a", "b"], ["total", "other"])
 
 
@@ -90,7 +90,7 @@ def test_stale_inner_shapes_do_not_fix_a_dynamic_batch():
     assert net.check(y, steps=[[normal(2, 3)]]).graph.outputs[0].shape == ["batch", 3]
 
 
-def test_the_scales_of_ports_are_reported():
+def test_the_scales_of_inputs_and_outputs_are_reported():
     net = Net()
     x = net.input(integers(3), quant=(0.5, -3), name="x")
     net.returns(net.op("QUANTIZE", [x], None, net.tensor(np.uint8, [3], (0.25, 9), "y")))

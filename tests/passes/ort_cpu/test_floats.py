@@ -114,7 +114,7 @@ def test_a_conversion_is_right_on_holes_and_on_no_images():
         )
 
 
-def test_channels_that_a_port_shows_are_not_padded():
+def test_channels_that_an_output_shows_are_not_padded():
     net = Network(16)
     pooled = net.layer("MaxPool<kernel_shape=[2, 2]>", [net.conv("x", 24)])
     assert tuned(net.model(net.conv(pooled, 16), pooled), net.feed()) == ""

@@ -73,7 +73,7 @@ def test_no_transpose_stays_between_convolutions(nodes):
     assert "Transpose" not in left(between_convolutions(nodes), WEIGHTS)
 
 
-def test_the_transposes_that_must_stay_are_at_the_ports():
+def test_the_transposes_that_must_stay_are_at_the_ends():
     text = f"""(float[n, h, v, 4] x) => (y) {{
         t = Tanh(x)  p = Pad(t, pads)  {conv("c", "p")}  m = Mul(c, channels)  y = Relu(m)
     }}"""

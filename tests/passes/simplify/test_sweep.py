@@ -56,7 +56,7 @@ def test_a_node_that_only_seems_to_change_nothing_stays(nodes):
     assert sum(left(around(nodes), NUMBERS).values()) == 2 + nodes.count(" = ")
 
 
-def test_ports_keep_their_names_when_their_nodes_go():
+def test_inputs_and_outputs_keep_their_names_when_their_nodes_go():
     model = simplified("""(float[n] x) => (float[n] same, float[n] y, float[n] twin) {
         same = Identity(x)  a = Relu(x)  y = Identity(a)  twin = Relu(x)
     }""")
@@ -134,7 +134,7 @@ def test_reshapes_in_a_row_are_one():
     assert left(text) == {"Reshape": 1}
 
 
-def test_the_body_of_a_vendor_operator_keeps_its_declared_ports():
+def test_the_body_of_a_vendor_operator_keeps_its_declared_inputs_and_outputs():
     text = """(float[n] x) => (float[n] y) {
         y = example.Search(x) <step = s (float[beams, 12] past) => (float[all, 12] present) {
             same = Identity(past)  present = Concat<axis=0>(past, same)

@@ -84,20 +84,20 @@ def _take_part(model: ir.Model, options: Options) -> None:
     inputs = []
     for name in dict.fromkeys(n for g in options.inputs for n in matching("--inputs", g, values)):
         inputs.append(_as_input(graph, values[name]))
-    for port in (*inputs, *graph.outputs):
-        if port.type is None or port.shape is None:
+    for each in (*inputs, *graph.outputs):
+        if each.type is None or each.shape is None:
             raise UsageError(
-                f"the type or rank of {port.name!r} is unknown, so the model cannot be cut there"
+                f"the type or rank of {each.name!r} is unknown, so the model cannot be cut there"
             )
     remove_unused(model)
-    needed = [port for port in graph.inputs if port.uses() or port.is_graph_output()]
+    needed = [each for each in graph.inputs if each.uses() or each.is_graph_output()]
     if inputs and (
         left := [name_of(p) for p in fed_inputs(graph) if p in needed and p not in inputs]
     ):
         raise UsageError(f"the outputs also depend on {listing(left)}; add that to --inputs")
-    ports = list(dict.fromkeys([*inputs, *needed]))
+    kept = list(dict.fromkeys([*inputs, *needed]))
     graph.inputs.clear()
-    graph.inputs.extend(ports)
+    graph.inputs.extend(kept)
     remove_unused(model)
 
 
@@ -106,7 +106,7 @@ def _as_input(graph: ir.Graph, value: ir.Value) -> ir.Value:
         return value
     name = name_of(value)
     value.name = f"{name}/replaced"
-    port = ir.Value(name=name, type=value.type, shape=value.shape)
-    graph.inputs.append(port)
-    value.replace_all_uses_with(port, replace_graph_outputs=True)
-    return port
+    fed = ir.Value(name=name, type=value.type, shape=value.shape)
+    graph.inputs.append(fed)
+    value.replace_all_uses_with(fed, replace_graph_outputs=True)
+    return fed

@@ -1,8 +1,8 @@
 """Repairing the type errors that other converters leave, most of all in float16 models.
 
 One walk gives each value the type that its node really makes. Where that is not what the next node
-or a port needs, a Cast goes in between. What no cast can fix, such as an integer added to a float,
-is left for the runtime to report.
+or an output needs, a Cast goes in between. What no cast can fix, such as an integer added to a
+float, is left for the runtime to report.
 """
 
 from __future__ import annotations
@@ -81,12 +81,14 @@ class _Repairer:
         present = tuple(map(tensor_type, node.inputs))
         needed = _needed_inputs(*operator, present, None)
         if needed != present:
-            self._mend_inputs(node, operator, present)
+            self._repair_inputs(node, operator, present)
             return
         for value, dtype in zip(node.outputs, self._results(node, operator, present), strict=True):
             self._settle(name_of(node), value, dtype)
 
-    def _mend_inputs(self, node: ir.Node, operator: tuple[str, str, int], present: Dtypes) -> None:
+    def _repair_inputs(
+        self, node: ir.Node, operator: tuple[str, str, int], present: Dtypes
+    ) -> None:
         schema, declared = find_schema(*operator), [tensor_type(value) for value in node.outputs]
         assert schema is not None
         needed = _needed_inputs(*operator, present, next(iter(declared), None))

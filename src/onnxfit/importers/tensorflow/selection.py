@@ -53,18 +53,18 @@ def choose_tensors(
     return Selection(inputs, outputs, offered, whole)
 
 
-def _chosen(flag: str, globs: Sequence[str], ports: Tensors, nodes: Sequence[str]) -> Tensors:
-    """Match ports first, and then any tensor of the graph, with or without its ``:0``."""
+def _chosen(flag: str, globs: Sequence[str], own: Tensors, nodes: Sequence[str]) -> Tensors:
+    """Match the model's own first, and then any tensor, with or without its ``:0``."""
     if not globs:
-        return ports
-    tensors = {**ports, **{node: f"{node}:0" for node in nodes}, **ports}
+        return own
+    tensors = {**own, **{node: f"{node}:0" for node in nodes}, **own}
     chosen: dict[str, str] = {}
     for glob in globs:
         node, _, index = glob.rpartition(":")
-        if glob not in ports and node in nodes and index.isdecimal():
+        if glob not in own and node in nodes and index.isdecimal():
             chosen.setdefault(glob, glob if int(index) else node)
             continue
         found = matching(flag, glob, tensors)
-        for name in [name for name in found if name in ports] or found:
+        for name in [name for name in found if name in own] or found:
             chosen.setdefault(tensors[name], name)
     return {name: tensor for tensor, name in chosen.items()}

@@ -66,21 +66,21 @@ def _described(root: Table, model: Model, part: Part, files: Mapping[str, str]) 
     properties = {key: root.text(field) for key, field in _MODEL_FIELDS.items()}
     subgraph = model.subgraphs[part.subgraph]
     for table in root.tables(3, _MOST_ENTRIES)[part.subgraph :][:1]:
-        for field, tensors, ports in (
+        for field, tensors, named in (
             (2, subgraph.inputs, part.inputs),
             (3, subgraph.outputs, part.outputs),
         ):
             described: dict[Tensor, Table] = dict(
                 zip(tensors, table.tables(field, _MOST_ENTRIES), strict=False)
             )
-            for name, tensor in ports.items():
+            for name, tensor in named.items():
                 if tensor in described:
-                    found = _port(described[tensor], files)
+                    found = _tensor_properties(described[tensor], files)
                     properties |= {f"{name}.{key}": text for key, text in found.items()}
     return {key: text for key, text in properties.items() if text}
 
 
-def _port(table: Table, files: Mapping[str, str]) -> dict[str, str]:
+def _tensor_properties(table: Table, files: Mapping[str, str]) -> dict[str, str]:
     found = {"name": table.text(0), "description": table.text(1)}
     if (content := table.table(3)) is not None and (details := content.table(1)) is not None:
         if content.number(0, "B") == _IMAGE:

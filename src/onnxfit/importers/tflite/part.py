@@ -15,7 +15,7 @@ _WRITERS = frozenset({"ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE_IMPORT"})
 
 @dataclass(frozen=True)
 class Part:
-    """Ports by their ONNX names, in order, and the operators of one subgraph between them."""
+    """Inputs and outputs by their ONNX names, in order, and the operators between them."""
 
     subgraph: int
     inputs: Mapping[str, Tensor]
@@ -82,24 +82,24 @@ def _choose_signature(model: Model, name: str | None) -> Signature:
 def _named(
     tensors: Sequence[Tensor], signature: Mapping[str, Tensor], kind: str, taken: set[str]
 ) -> dict[str, Tensor]:
-    """Name ports as the signature does. A tensor may be several ports, and a name only one."""
+    """Name tensors as the signature does. One may have several names, and a name only one."""
     aliases: dict[Tensor, list[str]] = {}
     for name, tensor in signature.items():
         aliases.setdefault(tensor, []).append(name)
-    ports = {}
+    by_name = {}
     for index, tensor in enumerate(tensors):
         name = (aliases[tensor].pop(0) if aliases.get(tensor) else tensor.name) or kind
         while name in taken:
             name = f"{name}_{index}"
         taken.add(name)
-        ports[name] = tensor
-    return ports
+        by_name[name] = tensor
+    return by_name
 
 
 def _matches(
-    flag: str, globs: Sequence[str], ports: Mapping[str, Tensor], others: Mapping[str, Tensor]
+    flag: str, globs: Sequence[str], own: Mapping[str, Tensor], others: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    candidates = {**ports, **others, **ports}  # Ports come first in messages, and win.
+    candidates = {**own, **others, **own}  # The model's own come first in messages, and win.
     candidates.pop("", None)
     chosen: dict[Tensor, str] = {}
     for glob in globs:

@@ -1,4 +1,4 @@
-"""Hidden state, which becomes extra ports after the model's own. Zeros mean a fresh start."""
+"""Hidden state, as inputs and outputs after the model's own. Zeros mean a fresh start."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class State:
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self.ports: dict[Hashable, ir.Value] = {}
+        self.inputs: dict[Hashable, ir.Value] = {}
         """The input of each slot, in order."""
         self.current: dict[Hashable, ir.Value] = {}
         """What each slot holds now. Assign to write; what is left at the end is the output.
@@ -28,11 +28,11 @@ class State:
         """Return what a slot holds, declaring it on first use."""
         if key in self.current:
             return self.current[key]
-        if key not in self.ports:
-            self.ports[key] = ir.Value(
+        if key not in self.inputs:
+            self.inputs[key] = ir.Value(
                 name=fresh_name(self._model, f"{name or 'state'}_in"),
                 type=ir.TensorType(dtype),
                 shape=ir.Shape(shape),
             )
-            self._model.graph.inputs.append(self.ports[key])
-        return self.current.setdefault(key, self.ports[key])
+            self._model.graph.inputs.append(self.inputs[key])
+        return self.current.setdefault(key, self.inputs[key])

@@ -1,4 +1,4 @@
-"""From a TFLite file to an ONNX model with the same ports."""
+"""From a TFLite file to an ONNX model with the same inputs and outputs."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _COMPILED_FOR = {"edgetpu-custom-op": "the Edge TPU", "ethos-u": "Ethos-U", "DIS
 class Translation:
     model: ir.Model
     state: Mapping[str, str]
-    """The ports of hidden state, from output to input."""
+    """Hidden state, from each output to its input."""
     fresh: Feed
     """The inputs of hidden state, at zero."""
 
@@ -71,21 +71,21 @@ def translate_part(source: Model, part: Part, kind: type[Translator] = Translato
         _require_onnx_type(name, tensor)
         _add_output(b, name, translator.stored(b, scope, tensor))
     state = {}
-    for key, port in translator.state.ports.items():
-        name = fresh_name(model, f"{name_of(port).rpartition('_in')[0]}_out")
-        _add_output(b, name, translator.state.current.get(key, port))
-        graph.outputs[-1].shape = port.shape
-        state[name] = name_of(port)
+    for key, fed in translator.state.inputs.items():
+        name = fresh_name(model, f"{name_of(fed).rpartition('_in')[0]}_out")
+        _add_output(b, name, translator.state.current.get(key, fed))
+        graph.outputs[-1].shape = fed.shape
+        state[name] = name_of(fed)
     remove_unused(model)
     fuse_recurrent_loops(model, translator.before)
-    fresh = {name_of(port): _zeros(port) for port in translator.state.ports.values()}
+    fresh = {name_of(fed): _zeros(fed) for fed in translator.state.inputs.values()}
     return Translation(model, state, fresh)
 
 
-def _zeros(port: Value) -> Array:
-    assert port.dtype is not None
-    shape = [1 if size is None else size for size in dims(port) or ()]
-    return np.broadcast_to(np.zeros((), port.dtype.numpy()), shape)
+def _zeros(fed: Value) -> Array:
+    assert fed.dtype is not None
+    shape = [1 if size is None else size for size in dims(fed) or ()]
+    return np.broadcast_to(np.zeros((), fed.dtype.numpy()), shape)
 
 
 def _refuse_compiled(operators: Sequence[Operator]) -> None:
@@ -121,12 +121,12 @@ def _require_onnx_type(name: str, tensor: Tensor) -> None:
         )
 
 
-def _add_inputs(graph: ir.Graph, ports: Mapping[str, Tensor]) -> Scope:
+def _add_inputs(graph: ir.Graph, inputs: Mapping[str, Tensor]) -> Scope:
     """Nothing says that two dynamic sizes are equal, so each gets its own name."""
-    shapes = {name: _input_dims(tensor) for name, tensor in ports.items()}
+    shapes = {name: _input_dims(tensor) for name, tensor in inputs.items()}
     one_batch = sum(sizes[:1] == (None,) for sizes in shapes.values()) == 1
     scope: Scope = {}
-    for name, tensor in ports.items():
+    for name, tensor in inputs.items():
         _require_onnx_type(name, tensor)
         labels = [f"{name}_dim{axis}" for axis in range(len(shapes[name]))]
         if one_batch and labels:

@@ -104,7 +104,7 @@ class Translator:
         return b.shared(key, tensor.name.partition(";")[0], lambda: data)
 
     def _variable(self, tensor: Tensor) -> Value:
-        """A quantised variable starts at its zero point, so its port holds real numbers."""
+        """A quantised variable starts at its zero point, so its input holds real numbers."""
         dtype = FLOAT if tensor.is_quantized else tensor.dtype
         return self.state.read(tensor, tensor.name, dtype, tensor.shape)
 
@@ -174,7 +174,7 @@ def _stored_range(activation: str, tensor: Tensor) -> list[int]:
 def _describe(value: Value, tensor: Tensor) -> None:
     """Add the sizes that the file knows and inference did not find.
 
-    A size that follows a port's stays dynamic: tools that free a model's batch size often leave
+    A size that follows an input's stays dynamic: tools that free a model's batch size often leave
     the inner tensors as they were.
     """
     if tensor.dims is None:

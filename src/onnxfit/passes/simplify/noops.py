@@ -23,7 +23,7 @@ _HOLDS = {
 
 def _identity(model: ir.Model, node: ir.Node) -> ir.Value | None:
     source = first(node)
-    # A port needs a node of its own graph to make it, and cannot have two names.
+    # An output needs a node of its own graph to make it, and cannot have two names.
     foreign = source.producer() is None or source.graph is not node.graph
     needed = node.outputs[0].is_graph_output() and (foreign or source.is_graph_output())
     return None if needed else source

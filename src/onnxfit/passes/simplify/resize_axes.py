@@ -49,7 +49,7 @@ def _reached_by_transposes(nodes: list[ir.Node]) -> set[ir.Node]:
         sources = [value.producer() for value in data_inputs(node)]
         if not after.isdisjoint(sources):
             after.add(node)
-        # Bytes that come from a port are pixels, and bytes that a node made may be quantised.
+        # Bytes that come from an input are pixels, and bytes that a node made may be quantised.
         integers = any(sources) and first(node).dtype in _BYTES and node.op_type != "Cast"
         if integers or not quantized.isdisjoint(sources):
             quantized.add(node)

@@ -62,8 +62,8 @@ def _sweep_graph(model: ir.Model, graph: ir.Graph, done: set[ir.Node | None]) ->
                 pending.append(current)
             else:
                 substitute(model, current, *results)
-                if (twin := made_by(results[0], "Transpose")) and static_shape(results[0]):
-                    done.discard(twin)  # With one reader fewer, its weight may now fold.
+                if (merged := made_by(results[0], "Transpose")) and static_shape(results[0]):
+                    done.discard(merged)  # With one reader fewer, its weight may now fold.
                 pending += [each for value in results if (each := value.producer())]
 
 

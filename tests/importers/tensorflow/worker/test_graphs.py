@@ -83,7 +83,7 @@ def test_a_tensorflow_1_saved_model(tf, imported, old_graph, tmp_path, use_resou
 
 
 @pytest.mark.parametrize("name", ["graph.pb", "graph.pbtxt", "GRAPH"])
-def test_a_frozen_graphs_ports_are_found(imported, frozen, name):
+def test_a_frozen_graphs_inputs_and_outputs_are_found(imported, frozen, name):
     result, x, offset = imported(frozen(two_heads, name)), normal(4, 3), normal(2)
     assert (result.inputs, result.outputs) == (["x", "offset"], ["positive", "shifted"])
     result.assert_gives([np.maximum(x @ WEIGHTS, 0), x @ WEIGHTS + offset], x, offset)
@@ -160,7 +160,7 @@ def test_variables_inside_loops_and_branches(tf, traced):
     traced(look_up, ([None], "int32")).assert_gives(look_up(indices), indices)
 
 
-def test_zeros_in_a_state_port_mean_the_saved_value(tf, traced):
+def test_zeros_in_a_state_input_mean_the_saved_value(tf, traced):
     total = tf.Variable([10.0, 20.0])
 
     def accumulate(x):
@@ -176,7 +176,7 @@ def test_zeros_in_a_state_port_mean_the_saved_value(tf, traced):
     assert [answer["output_0"].tolist() for answer in answers] == [[110, 440], [132, 528]]
 
 
-def test_ports_that_are_unused_repeated_or_constant(tf, traced):
+def test_inputs_and_outputs_that_are_unused_repeated_or_constant(tf, traced):
     result = traced(lambda x, _: [x, x, tf.constant([1.0])], [2], [None])
     result.assert_gives([normal(2), normal(2), np.float32([1])], normal(2), normal(3))
 

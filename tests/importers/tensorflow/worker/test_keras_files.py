@@ -9,7 +9,7 @@ from onnxfit.errors import InputError
 from tests.support import normal, relative_error, run
 
 
-def test_ports_are_named_after_layers_and_keys(keras, imported):
+def test_inputs_and_outputs_are_named_after_layers_and_keys(keras, imported):
     layers = keras.layers
     first, second = keras.Input((3,), name="zebra"), keras.Input((3,), name="apple")
     total, gap = layers.Add(name="total")([first, second]), layers.Subtract()([first, second])

@@ -13,14 +13,14 @@ _STORAGE = ("Const", "Cast", "Identity", "Placeholder")
 
 
 def widen(graph: Scope) -> list[str]:
-    """Widen all arithmetic, keeping the ports' types, and return the types that it was in."""
+    """Widen all but the inputs and outputs, and return the types that the arithmetic was in."""
     nodes = [node for scope in graph.nested() for node in scope.nodes.values()]
     found = {kind for node in nodes if node.op not in _STORAGE for kind in _narrow_types(node)}
     if not found:
         return []
     input_types, output_types = (
-        [_NARROW.get(graph.dtype(tensor)) for tensor in ports]
-        for ports in (graph.inputs, graph.outputs)
+        [_NARROW.get(graph.dtype(tensor)) for tensor in side]
+        for side in (graph.inputs, graph.outputs)
     )
     for node in nodes:
         for attribute in node.attr.values():
@@ -40,9 +40,9 @@ def widen(graph: Scope) -> list[str]:
             )
     for index, (tensor, dtype) in enumerate(zip(graph.inputs, input_types, strict=False)):
         if dtype is not None:
-            port = graph.add("Placeholder", "port", dtype=dtype, shape=graph.shape(tensor))
-            graph.put(make_node("Cast", node_name(tensor), [port], SrcT=dtype, DstT=tf.float32))
-            graph.inputs[index] = port
+            narrow = graph.add("Placeholder", "input", dtype=dtype, shape=graph.shape(tensor))
+            graph.put(make_node("Cast", node_name(tensor), [narrow], SrcT=dtype, DstT=tf.float32))
+            graph.inputs[index] = narrow
     return sorted(_NARROW[kind].name for kind in found)
 
 

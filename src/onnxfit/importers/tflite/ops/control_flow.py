@@ -229,7 +229,7 @@ def _carriable(b: Context, result: Any) -> Value:
 def _common(one: Sizes, other: Sizes) -> Sizes:
     if one is None or other is None or len(one) != len(other):
         return None
-    return [size if size == twin else None for size, twin in zip(one, other, strict=True)]
+    return [size if size == another else None for size, another in zip(one, other, strict=True)]
 
 
 def _described(value: Value, kind: ir.TypeProtocol | None, sizes: Sizes) -> Value:

@@ -74,7 +74,7 @@ def call_once(b: Context, *, init_subgraph_index: int) -> None:
 def _has_started(b: Context) -> Value:
     b.state.read(_STARTED, _STARTED, FLOAT, [1])
     b.state.current[_STARTED] = b.const([1.0])
-    return b.cast(b.reshape(b.state.ports[_STARTED], []), BOOL)
+    return b.cast(b.reshape(b.state.inputs[_STARTED], []), BOOL)
 
 
 @builtin("HASHTABLE")

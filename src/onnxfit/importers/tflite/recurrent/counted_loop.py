@@ -41,13 +41,13 @@ class CountedLoop:
         self.counters: set[Tensor] = set()
         for position, argument in enumerate(arguments):
             given, result = body.inputs[position], body.outputs[position]
-            twins = given, condition.inputs[position]
+            copies = given, condition.inputs[position]
             if given is result:
-                self.fixed.update(dict.fromkeys(twins, argument))
+                self.fixed.update(dict.fromkeys(copies, argument))
             elif isinstance(argument, Value) and scalar(argument) == 0:
                 steps = self.matches(result, ("ADD", "count", "step"), {"count": given})
                 if any(self.index(found["step"]) == [1] for found in steps):
-                    self.counters.update(twins)
+                    self.counters.update(copies)
 
     def maker(self, tensor: Tensor | None, *names: str) -> Operator | None:
         """Return the operator behind a tensor, if it is one of these with no fused activation."""
@@ -147,8 +147,8 @@ class CountedLoop:
             others = [op for op in self.body.operators if op not in (*writers, cast)]
             is_read = any(op in others for op in readers) or old in self.body.outputs
             is_read |= any(inner.intersection(op.inputs) for op in others)
-            twin = self._condition.inputs[position]
-            is_read |= any(twin in op.inputs for op in self._condition.operators)
+            tested = self._condition.inputs[position]
+            is_read |= any(tested in op.inputs for op in self._condition.operators)
             if not is_read and item.has_scale_of(old):
                 found[position] = item
         return found

@@ -135,10 +135,10 @@ class LayerCheck:
         return faults
 
     def _apart(self, layers: list[Operator], values: list[Tensors]) -> Part:
-        """Return the layers side by side, with every input of theirs a port."""
+        """Return the layers side by side, with every input of theirs fed from outside."""
         inputs: dict[str, Tensor] = {}
 
-        def port(tensor: Tensor | None) -> Tensor | None:
+        def fed(tensor: Tensor | None) -> Tensor | None:
             if tensor is None or not self._is_shown(tensor):
                 return tensor
             index = self._index[tensor]
@@ -149,7 +149,7 @@ class LayerCheck:
             fresh = dataclasses.replace(tensor, shape=shape, signature=signature)
             return inputs.setdefault(f"in{index}", fresh)
 
-        detached = [dataclasses.replace(op, inputs=[*map(port, op.inputs)]) for op in layers]
+        detached = [dataclasses.replace(op, inputs=[*map(fed, op.inputs)]) for op in layers]
         needed, makers = {t for layer in layers for t in layer.inputs}, []
         for tensor, maker in reversed(self._makers.items()):
             if tensor in needed:

@@ -166,8 +166,8 @@ class _Reader:
         tensors = _entry(subgraphs, index, "subgraph").tensors
         inputs, outputs = (
             {
-                port.text(0): _entry(tensors, port.number(1, "I"), "tensor")
-                for port in self._tables(table, field)
+                pair.text(0): _entry(tensors, pair.number(1, "I"), "tensor")
+                for pair in self._tables(table, field)
             }
             for field in (0, 1)
         )

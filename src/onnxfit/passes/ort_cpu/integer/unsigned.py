@@ -58,7 +58,7 @@ def _is_signed(node: ir.Node) -> bool:
 
 
 class _Shifter:
-    """Each shifted result is also shifted back. That is dead code unless a port still reads it."""
+    """Each shifted result is also shifted back. That is dead code unless it is an output."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model

@@ -37,7 +37,7 @@ from .tables import FILLERS, read_table
 from .tracing import SIGNATURE
 
 Tensors = dict[str, str]
-"""Tensors by port name."""
+"""Tensors by the name of an input or output."""
 
 # What a frozen graph may end in without that being a result.
 _NOT_RESULTS = ("Placeholder", "PlaceholderWithDefault", "Switch", "Merge", "Exit", "Shape")
@@ -134,7 +134,7 @@ def _sorted_tensors(tensors: Mapping[str, Any]) -> Tensors:
     def order(name: str) -> tuple[str, int, str]:
         return name.rstrip("0123456789"), len(name), name
 
-    # A sparse or ragged port has no one tensor, and so gets the empty name.
+    # A sparse or ragged value has no one tensor, and so gets the empty name.
     return {name: tensors[name].name for name in sorted(tensors, key=order)}
 
 

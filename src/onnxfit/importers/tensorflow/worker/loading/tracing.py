@@ -39,7 +39,7 @@ def trace(model: Any) -> dict[str, Any]:
 
 def _trace_keras(model: Any) -> dict[str, Any]:
     structure, names = _keras_inputs(model)
-    specs = [tf.TensorSpec(port.shape, port.dtype) for port in tf.nest.flatten(structure)]
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in tf.nest.flatten(structure)]
 
     def infer(*tensors: Any) -> Any:
         return model(tf.nest.pack_sequence_as(structure, tensors), training=False)
@@ -54,12 +54,12 @@ def _last_layer(model: Any) -> list[str]:
 
 def _keras_inputs(model: Any) -> tuple[Any, list[str]]:
     """Return a model's argument, as a structure of shapes and types, and a name for each."""
-    ports = getattr(model, "inputs", None)
-    if ports:
-        structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", ports))
-        if structure is ports and len(ports) == 1:  # A Sequential takes no list.
+    declared = getattr(model, "inputs", None)
+    if declared:
+        structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", declared))
+        if structure is declared and len(declared) == 1:  # A Sequential takes no list.
             structure = structure[0]
-        layers = [port._keras_history[0].name for port in tf.nest.flatten(structure)]
+        layers = [each._keras_history[0].name for each in tf.nest.flatten(structure)]
         return structure, _names(structure, layers, "input")
     structure = _called_with(model)
     if structure is None:
