@@ -163,7 +163,7 @@ def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _to_ir(proto: onnx.ModelProto, root: Path) -> ir.Model:
-    """Build the graph, around what onnx_ir cannot hold: sparse tensors, and ports that are maps."""
+    """Build the graph, around what onnx_ir cannot hold: sparse tensors, and ends that are maps."""
     plain = onnx.ModelProto()
     plain.CopyFrom(proto)
     sparse: list[onnx.SparseTensorProto] = []
@@ -199,9 +199,9 @@ def _to_ir(proto: onnx.ModelProto, root: Path) -> ir.Model:
                 if isinstance(given.value, ir.ExternalTensor):
                     node.attributes[name] = ir.AttrTensor(name, mapped(given.value))
         graph.meta[ANNOTATED] = {v.name for node in graph for v in node.outputs if v.type}
-    for port in (*model.graph.inputs, *model.graph.outputs):
-        if port.name in maps:
-            port.meta["type_proto"] = maps[port.name]
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.name in maps:
+            value.meta["type_proto"] = maps[value.name]
     return model
 
 

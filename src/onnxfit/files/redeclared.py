@@ -83,4 +83,4 @@ def _rename(proto: onnx.ModelProto, graph: onnx.GraphProto, name: str) -> bool:
             left -= 1
             node.output[index] = current = next(fresh) if left else name
             is_read = False
-    return is_read or any(port.name == name for port in graph.output)
+    return is_read or any(info.name == name for info in graph.output)

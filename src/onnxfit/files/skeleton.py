@@ -64,9 +64,9 @@ def _graph(proto: onnx.GraphProto, graph: ir.Graph, locate: Locate) -> None:
         proto.doc_string = graph.doc_string
     for key, text in graph.metadata_props.items():
         proto.metadata_props.add(key=key, value=text)
-    for ports, values in ((proto.input, graph.inputs), (proto.output, graph.outputs)):
+    for infos, values in ((proto.input, graph.inputs), (proto.output, graph.outputs)):
         for value in values:
-            _value(ports.add(), value)
+            _value(infos.add(), value)
     for name, value in graph.initializers.items():
         tensor = value.const_value
         assert tensor is not None

@@ -42,14 +42,14 @@ def check_structure(proto: onnx.ModelProto) -> None:
     if missing := sorted({name for top in tops for name in _undefined(top, [])}, key=repr):
         _require_text(missing)
         raise GraphError({name: f"it reads {name!r}, which nothing defines" for name in missing})
-    for port in proto.graph.input:
-        declared = port.type.tensor_type
-        if not port.type.WhichOneof("value") or (
-            port.type.HasField("tensor_type") and not declared.elem_type
+    for info in proto.graph.input:
+        declared = info.type.tensor_type
+        if not info.type.WhichOneof("value") or (
+            info.type.HasField("tensor_type") and not declared.elem_type
         ):
-            raise InputError(f"its input {port.name!r} has no type")
+            raise InputError(f"its input {info.name!r} has no type")
         if math.prod(max(dim.dim_value, 1) for dim in declared.shape.dim) > MOST_TENSOR_BYTES:
-            raise InputError(_too_large(port.name))
+            raise InputError(_too_large(info.name))
 
 
 def declared_bytes(tensor: onnx.TensorProto) -> int:
@@ -161,7 +161,7 @@ def _undefined(scope: Scope, outer: list[set[str]]) -> Iterator[str]:
     if isinstance(scope, onnx.GraphProto):
         defined = {item.name for items in (scope.input, scope.initializer) for item in items}
         defined.update(sparse.values.name for sparse in scope.sparse_initializer)
-        results = [port.name for port in scope.output]
+        results = [info.name for info in scope.output]
         if "" in defined or "" in results:
             raise InputError("one of its inputs, outputs or initializers has no name")
     else:

@@ -16,10 +16,10 @@ from onnxfit.targets.profile import element_name, open_slots
 
 @dataclass(frozen=True)
 class Misfit:
-    """A node, a port or the model as a whole, which the target does not take as it is."""
+    """A node, an input, an output or the whole model, which the target does not take as it is."""
 
     node: str
-    """A node's or a port's name, or empty for the whole model."""
+    """A node's or a value's name, or empty for the whole model."""
     cause: str
     fix: str = ""
     harmless: bool = False

@@ -102,8 +102,8 @@ def _opset_needed(node: ir.Node) -> int:
 
 def _takes(old: Schema, new: Schema, node: ir.Node, types: Mapping[str, str]) -> bool:
     bound: dict[str, str] = {}
-    ports = [(old.input, new.inputs, node.inputs), (old.output, new.outputs, node.outputs)]
-    for old_slot, new_slots, values in ports:
+    sides = [(old.input, new.inputs, node.inputs), (old.output, new.outputs, node.outputs)]
+    for old_slot, new_slots, values in sides:
         for index, value in enumerate(values):
             before = old_slot(index)
             same = [slot for slot in new_slots if slot.name == before.name]

@@ -126,7 +126,7 @@ def _reshapes_of_a_batch(model: ir.Model) -> list[ir.Node]:
             return False
         return bool(target[0] == sizes[0] > 1)
 
-    shapes = [dims(port) or [] for port in model.graph.inputs]
+    shapes = [dims(value) or [] for value in model.graph.inputs]
     has_batch = any(len(sizes) in (4, 5) and sizes[0] != 1 for sizes in shapes)
     nodes = all_nodes(model.graph) if has_batch else []
     return [node for node in nodes if node.op_type == "Reshape" and is_hit(node)]

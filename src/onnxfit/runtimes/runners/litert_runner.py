@@ -36,7 +36,7 @@ def version() -> str:
 def load(path: str, kernels: str) -> None:
     interpreter = LOADED[kernels] = _open(path, kernels)
     # With dynamic sizes, only a sample tells whether the kernels accept the model.
-    if all(-1 not in port["shape_signature"] for port in interpreter.get_input_details()):
+    if all(-1 not in detail["shape_signature"] for detail in interpreter.get_input_details()):
         interpreter.allocate_tensors()
 
 
@@ -131,10 +131,10 @@ def _open(path: str, kernels: str, preserve: bool = False) -> Any:
 
 
 def _step(interpreter: Any, feed: Tensors, wanted: list[int]) -> Tensors:
-    ports = {port["index"]: port for port in interpreter.get_input_details()}
-    arrays = {index: _to_litert(array, ports[index]["dtype"]) for index, array in feed.items()}
+    details = {detail["index"]: detail for detail in interpreter.get_input_details()}
+    arrays = {index: _to_litert(array, details[index]["dtype"]) for index, array in feed.items()}
     for index, array in arrays.items():
-        if tuple(ports[index]["shape"]) != array.shape:
+        if tuple(details[index]["shape"]) != array.shape:
             interpreter.resize_tensor_input(index, array.shape)
     interpreter.allocate_tensors()  # Does nothing, and keeps the state, unless a size changed.
     for index, array in arrays.items():

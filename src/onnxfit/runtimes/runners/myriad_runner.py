@@ -101,7 +101,7 @@ def compile_model(key: int, path: str, plugin: str = "MYRIAD") -> dict[str, Any]
 
 def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
     compiled, outputs = _loaded[key]
-    # The plugin drops unused inputs, and casts the others to the types of its own ports.
+    # The plugin drops unused inputs, and casts the others to its own types.
     results = compiled.infer({name: feed[name] for name in compiled.input_info})
     arrays = {name: results[output.blob].astype(output.dtype) for name, output in outputs.items()}
     return {name: a.reshape(()) if outputs[name].shape == () else a for name, a in arrays.items()}

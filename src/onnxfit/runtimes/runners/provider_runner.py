@@ -52,9 +52,9 @@ def compile_model(key: int, path: str, provider: str, **setup: Any) -> dict[str,
             if not node.op_type.startswith("Memcpy")
         ],
         "output_shapes": {
-            port.name: tuple(size if isinstance(size, int) else None for size in port.shape)
-            for port in session.get_outputs()
-            if port.shape  # A scalar and an unknown rank look the same.
+            output.name: tuple(size if isinstance(size, int) else None for size in output.shape)
+            for output in session.get_outputs()
+            if output.shape  # A scalar and an unknown rank look the same.
         },
     }
 
