@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 
 import onnxfit
+from onnxfit.errors import RunnerError
+from onnxfit.options import Limits
+from onnxfit.runtimes.background import in_background
+from onnxfit.runtimes.child import Child
 from onnxfit.targets.installed import ask_child
 from tests.importers.tflite.reference.test_reference import counter
 from tests.runtimes.installed import device
@@ -100,3 +104,35 @@ def test_the_python_behind_a_wrapper_is_under_the_limits(tmp_path):
         pytest.raises(onnxfit.LimitError, match="out of memory"),
     ):
         runtime.load(path).run({"x": normal(1)})
+
+
+MEETING = """
+import os, threading, wire
+barrier = threading.Barrier(2)
+def meet(word):
+    barrier.wait()
+    return word
+def hang():
+    threading.Event().wait()
+wire.serve(meet, hang, os.abort, threads=2)
+"""
+
+
+def test_calls_from_two_threads_run_side_by_side(tmp_path):
+    (tmp_path / "meeting.py").write_text(MEETING)
+    with Child(tmp_path / "meeting", "the runner", Limits(seconds=60)) as child:
+        for _ in range(20):
+            other = in_background(lambda: child.call("meet", "meeting", word="a" * 100_000))
+            assert (child.call("meet", "meeting", word="b"), other()) == ("b", "a" * 100_000)
+
+
+def test_a_crash_fails_every_call_in_flight_and_the_next_starts_afresh(tmp_path):
+    (tmp_path / "meeting.py").write_text(MEETING.replace("def hang():", "def hang():\n    meet(0)"))
+    with Child(tmp_path / "meeting", "the runner", Limits(seconds=60)) as child:
+        hanging = in_background(lambda: child.call("hang", "hanging"))
+        child.call("meet", "meeting", word="")
+        for call in (lambda: child.call("abort", "aborting"), hanging):
+            with pytest.raises(RunnerError, match="crashed"):
+                call()
+        other = in_background(lambda: child.call("meet", "meeting", word="a"))
+        assert child.call("meet", "meeting", word="b") + other() == "ba"

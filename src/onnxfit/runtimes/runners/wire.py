@@ -11,6 +11,7 @@ import os
 import pickle
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -18,6 +19,8 @@ import numpy as np
 
 _OPENING = b"\0onnxfit message\0\n"
 """A line before each message. A wrapper script, or an import, may print to the same stream."""
+_STACK_BYTES = 16 << 20
+"""A runtime recurses through a graph, and some systems give a thread far less than the first."""
 
 
 class MissingRuntime(Exception):
@@ -90,10 +93,11 @@ def _fill(stream: Any, buffer: Any) -> Any:
     return buffer
 
 
-def serve(*functions: Callable[..., Any]) -> None:
-    """Answer calls to these functions until the parent goes away."""
+def serve(*functions: Callable[..., Any], threads: int = 1) -> None:
+    """Answer calls to these functions, so many at a time, until the parent goes away."""
     table = {function.__name__: function for function in functions}
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    sending = threading.Lock()
     # Windows blocks whatever touches a stream that a thread waits on, as a DLL may while it loads.
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -105,11 +109,26 @@ def serve(*functions: Callable[..., Any]) -> None:
         finally:
             os._exit(0)  # Even in mid-call: a killed parent must leave no child.
 
+    def reply(number: int, name: str, arguments: Any) -> None:
+        answer = _answer(table, name, arguments)
+        with sending:
+            send(replies, (number, *answer))
+
+    def work() -> None:
+        try:
+            while True:
+                reply(*calls.get())
+        except BaseException:  # noqa: BLE001 - the parent would wait for this thread's reply.
+            traceback.print_exc()
+        os._exit(1)
+
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # Runtimes print, and that must not reach the replies.
-        threading.Thread(target=listen, daemon=True).start()
-        while True:
-            send(replies, _answer(table, *calls.get()))
+        if threads > 1:
+            threading.stack_size(_STACK_BYTES)
+        for task in (listen, *[work] * (threads - 1)):
+            threading.Thread(target=task, daemon=True).start()
+        work()
 
 
 def _answer(table: dict[str, Callable[..., Any]], name: str, arguments: Any) -> tuple[str, Any]:
