@@ -143,3 +143,14 @@ def test_an_output_may_round_the_other_way_and_not_be_a_step_off():
 
     assert onnxfit.check(steps(1e-4), steps(0), data=data).ok
     assert not onnxfit.check(steps(1), steps(0), data=data).ok
+
+
+def test_a_ranking_of_steps_may_change_its_layout():
+    text = """(float[1,3,4,5] x) => (int64[1,4,5] y) {
+        c = Conv(x, w) q = QuantizeLinear(c, scale, zero)
+        t = Transpose<perm=[0,2,3,1]>(q) y = ArgMax<axis=3, keepdims=0>(t)
+    }"""
+    weights = {"w": normal(6, 3, 1, 1), "scale": np.float32(0.05), "zero": np.uint8(128)}
+    result = onnxfit.convert(proto(text, weights))
+    assert "Transpose" not in [node.op_type for node in result.model.graph.node]
+    assert not any("left out" in note for note in result.notes)

@@ -125,7 +125,7 @@ class _Lifter:
             value = b.cast(x, FLOAT) if kind == "Round" else b.Sub(b.cast(x, FLOAT), 0.5)
             self._float_steps.add(self.replace(b, result, self._rounded(b, value)))
         elif x in self._float_steps and kind in ("ArgMax", "ArgMin"):
-            _centre(b, node)
+            _centre(b, node, x)
         elif self._float_steps.intersection(node.inputs) and kind in (*_KEEP_STEPS, "Add"):
             self._float_steps.update(node.outputs)
         elif _casts_to_steps(node):
@@ -177,7 +177,7 @@ class _Lifter:
             copy.replace_input_with(2, b.const(-zero))
         owner(node).insert_before(node, copy)
         if node.op_type in ("ArgMax", "ArgMin"):
-            _centre(Builder(self._model, before=copy), copy)
+            _centre(Builder(self._model, before=copy), copy, data)
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.shape = old.shape
             if old.dtype == data.dtype:
@@ -280,12 +280,13 @@ def _along(b: Builder, parameter: ir.Value | None, data: ir.Value, axis: int) ->
     return b.Reshape(floats, [-1, *[1] * (count - 1 - axis % count)])
 
 
-def _centre(b: Builder, ranking: ir.Node) -> None:
+def _centre(b: Builder, ranking: ir.Node, source: ir.Value) -> None:
     """What enters a ranking is compared, and steps may count from any zero point."""
     steps = ranking.inputs[0]
-    ranking.replace_input_with(
-        0, b.Sub(steps, b.ReduceMean(steps, axes=[attribute(ranking, "axis", 0)]))
-    )
+    centred = b.Sub(steps, b.ReduceMean(steps, axes=[attribute(ranking, "axis", 0)]))
+    # Like names promise like numbers, and a ranking keeps its own name in any layout.
+    centred.name = fresh_name(b.model, f"{source.name}/centred")
+    ranking.replace_input_with(0, centred)
 
 
 def _wrapped(b: Builder, steps: ir.Value, result: ir.Value) -> ir.Value:
