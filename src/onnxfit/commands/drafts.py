@@ -96,7 +96,7 @@ class Drafts:
     def settle(self, prepared: Prepared, examiner: Examiner | None) -> Outcome:
         """``examiner`` is None under ``--no-verify``."""
         model, options, types = prepared.model, self.options, prepared.interface.types
-        self._baseline, self._types, self._examiner = model, types, examiner
+        self._baseline, self._types = model, types
         state = {
             *cache_pairs(model).values(),
             *(examiner.harness.state.values() if examiner else ()),
@@ -112,9 +112,11 @@ class Drafts:
             known = survey(model, studied, seen, _inputs(model, options, examiner))
             planner = Planner(known, self.narrow, self.profile, types, options.keep_fp32)
         plan = planner.plan() if planner else Plan()
-        found = self._write_and_examine(plan)
-        if found is None or examiner is None:
+        path = self._write(plan)
+        if examiner is None:
             return Outcome(model, plan, seen, known, None)
+        may_search = planner is not None and not self.profile.rounds_float32
+        found = (examiner.begin if may_search else examiner.examine)(self._read(path))
         narrows = plan.narrow or plan.stored or plan.dtype in types.values()
         if planner is not None and not narrows and (value := planner.first_overflow()):
             cause = (
@@ -122,15 +124,22 @@ class Drafts:
                 f" The first value that diverges is {value.name!r}, which overflows."
             )
             return Outcome(
-                model, plan, seen, known, found, [Problem(name_of(value), cause, _WIDER_RANGE)]
+                model,
+                plan,
+                seen,
+                known,
+                found.finished(),
+                [Problem(name_of(value), cause, _WIDER_RANGE)],
             )
         is_hopeless = found.worst.excess > _FAR_OFF and examiner.judge_float32(model).excess > 1
-        if planner is not None and not self.profile.rounds_float32 and not is_hopeless:
+        if planner is not None and may_search and not is_hopeless:
             plan, found = self._improve(examiner, planner, plan, found)
+        found = found.finished()
         problems = [] if found.worst.excess <= 1 else [self._explain(found.worst, seen)]
         return Outcome(model, plan, seen, known, found, problems)
 
-    def _write_and_examine(self, plan: Plan) -> Examination | None:
+    def _write(self, plan: Plan) -> Path:
+        """Return the draft's ONNX file."""
         self.options.progress("writing")
         for file in self.files:
             file.unlink()
@@ -141,10 +150,11 @@ class Drafts:
         if self.device is not None and is_ir:
             self.device.write_ir(onnx_path, self.path)
             self.files = [self.path, self.path.with_suffix(".bin")]
-        if self._examiner is None:
-            return None
+        return onnx_path
+
+    def _read(self, onnx_path: Path) -> Stored:
         self.options.progress("verifying")
-        return self._examiner.examine(Stored.read(onnx_path, self.path))
+        return Stored.read(onnx_path, self.path)
 
     def _improve(
         self, examiner: Examiner, planner: Planner, plan: Plan, found: Examination
@@ -152,7 +162,6 @@ class Drafts:
         """Search in the ways that lack their margin. The written file has to meet them all."""
         if worst_strain(found.verdicts) <= 1:
             return plan, found
-        self._examiner = examiner = replace(examiner, standard=examiner.standard.with_held_out())
         search, is_held_out = Search(planner, plan, self.options.progress), True
         ways: dict[str, Verdict] = {}
 
@@ -160,8 +169,8 @@ class Drafts:
             model = apply_plan(self._baseline, candidate, self._types)
             verdicts: list[Verdict] = []
             for way in ways.values():
-                harness = replace(way.harness, held_out=()) if is_held_out else way.harness
-                verdicts.append(examiner.judge_again(replace(way, harness=harness), model))
+                unseen = way.harness.held_out if is_held_out else ()
+                verdicts.append(examiner.judge_again(way, model, unseen))
                 if worst_strain(verdicts) > 1:
                     break
             return verdicts
@@ -176,9 +185,15 @@ class Drafts:
                 for s in strains(v)
             )
             better = search.improve(plan, strained, evaluate)
-            if better is None or better is plan:
+            if better is not None and better is not plan:
+                standard = in_background(examiner.standard.with_held_out)
+                plan, stored = better, self._read(self._write(better))
+                examiner = replace(examiner, standard=standard())
+                found = examiner.examine(stored)
+            elif found.verdicts[0].subject.sums_narrow:  # The device may do better than that.
+                found = found.finished()
+            else:
                 break
-            plan, found = better, self._write_and_examine(better) or found
             if worst_strain(found.verdicts) <= 1:
                 break
         return plan, found

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import fed_inputs, read_values
 from onnxfit.graph.shapes import dims
+from onnxfit.graph.shapes.sizes import Size
 
 
 def describe_peak_memory(model: ir.Model) -> str:
@@ -37,3 +39,25 @@ def _bytes(value: ir.Value) -> float:
     if value.dtype is None or value.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):
         return 0
     return math.prod(size for size in dims(value) or () if size is not None) * value.dtype.itemsize
+
+
+def most_elements(
+    graph: ir.Graph, largest_axes: Mapping[tuple[str, int], int]
+) -> Callable[[ir.Value], float]:
+    """Return a bound on each value's size, from those on the inputs' axes. It may be infinite."""
+    known: dict[object, float] = {}
+    for value in graph.inputs:
+        for axis, size in enumerate(value.shape or ()):
+            if isinstance(size, Size) and (most := largest_axes.get((name_of(value), axis))):
+                known[size.unknowns[0]] = max(known.get(size.unknowns[0], 0), most)
+
+    def bound(size: object) -> float:
+        if not isinstance(size, Size):
+            return size if isinstance(size, int) and size >= 0 else math.inf
+        if size.broadcast_from and size.unknowns[0] not in known:
+            known[size.unknowns[0]] = max(map(bound, size.broadcast_from))
+        return size.factor * math.prod(known.get(each, math.inf) for each in size.unknowns)
+
+    return lambda value: (
+        math.inf if value.shape is None else math.prod(map(bound, value.shape.dims))
+    )

@@ -114,7 +114,10 @@ class Search:
         """Add the blame for the sample that strains a trial most, unless that is known."""
         found = ((strain, verdict) for verdict in trial.verdicts for strain in strains(verdict))
         worst, verdict = max(found, key=lambda pair: pair[0].amount)
-        narrow_sums = self._planner.profile.narrow_sums and verdict.subject.is_device
+        subject = verdict.subject
+        narrow_sums = self._planner.profile.narrow_sums and (
+            subject.is_device or subject.sums_narrow
+        )
         if (worst.sample, narrow_sums) in self._blamed:
             return
         self._blamed.add((worst.sample, narrow_sums))

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+import os
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from onnxfit.errors import RunnerError
+from onnxfit.installation import COMMON_IR_VERSION
 from onnxfit.options import Limits
+from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import ClosingSession, Feed
 
@@ -20,8 +24,8 @@ if TYPE_CHECKING:
     from onnxfit.files.onnx_writer import WeightStore
     from onnxfit.files.skeleton import Skeleton
 
-_LONGEST_WHOLE = 8000
-"""A graph of more nodes runs in stages."""
+SUMMARY = "summary of the small values"
+_KEYS = itertools.count()
 
 
 class OnnxRuntime:
@@ -34,7 +38,7 @@ class OnnxRuntime:
         self._limits, self._scratch = limits, scratch
         self._child: Child | None = None
         self._weights: WeightStore | None = None
-        self._keys = itertools.count()
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -53,30 +57,33 @@ class OnnxRuntime:
         return str(self.start().call("version", "starting"))
 
     def load(
-        self, model: ir.Model | Skeleton, *, optimise: bool = False, title: str = "the model"
-    ) -> ClosingSession:
-        """Load a model as it is now. Unless ``optimise``, it runs as written, on mapped weights."""
+        self,
+        model: ir.Model | Skeleton,
+        *,
+        optimise: bool = False,
+        title: str = "the model",
+        summarised: Sequence[str] = (),
+    ) -> OrtSession:
+        """Load a model as it is now. Unless ``optimise``, it runs as written, on mapped weights.
+
+        Each ``summarised`` value gets a row in the output ``SUMMARY``: its least and greatest
+        element, the sum of its squares, and its size. All of them may be in memory at once.
+        """
         from onnxfit.files.onnx_writer import WeightStore
         from onnxfit.files.skeleton import Skeleton
 
         if not isinstance(model, Skeleton):
-            self._weights = self._weights or WeightStore(self._scratch)
+            with self._lock:
+                self._weights = self._weights or WeightStore(self._scratch)
             model = self._weights.skeleton(model)
-        root = str(model.root)
-
-        def load_whole(proto: onnx.ModelProto) -> OrtSession:
-            encoded = proto.SerializeToString()
-            return OrtSession(self.start(), next(self._keys), encoded, root, optimise, title)
-
-        if len(model.proto.graph.node) <= _LONGEST_WHOLE:
-            return load_whole(model.proto)
-        from onnxfit.runtimes.stages import Stages
-
-        return Stages(model.proto, load_whole)
+            model.proto.ir_version = min(model.proto.ir_version, COMMON_IR_VERSION)
+        return OrtSession(self.start(), model, optimise, title, summarised)
 
     def try_fusions(self, model: Skeleton, title: str) -> None:
         """Raise if the graph optimiser refuses a model. Its weights are left alone."""
-        if len(model.proto.graph.node) <= _LONGEST_WHOLE:
+        from onnxfit.runtimes.stages import is_long
+
+        if not is_long(model.proto):
             encoded, stage = model.proto.SerializeToString(), f"optimising {title}"
             self.start().call("try_fusions", stage, model=encoded, root=str(model.root))
 
@@ -85,35 +92,66 @@ class OrtSession(ClosingSession):
     """A loaded model. A run after it was closed loads it again."""
 
     def __init__(
-        self,
-        child: Child,
-        key: int,
-        model: bytes,
-        root: str,
-        optimise: bool,
-        title: str,
+        self, child: Child, model: Skeleton, optimise: bool, title: str, summarised: Sequence[str]
     ) -> None:
-        self._child, self._key, self._title = child, key, title
-        self._arguments = {"model": model, "root": root, "optimise": optimise}
-        self._loaded_in: int | None = None
-        self.output_types: Mapping[str, str] = {}
-        self._load()
+        from onnxfit.runtimes.stages import split
 
-    def run(self, feed: Feed) -> Feed:
-        """Return every output by name. bfloat16 ones come as float32."""
-        if self._loaded_in != self._child.life:
-            self._load()
-        outputs: Feed = self._child.call("run", f"running {self._title}", key=self._key, feed=feed)
-        return outputs
+        self._child, self._title, self._summarised = child, title, list(summarised)
+        self._settings = {"root": str(model.root), "optimise": optimise}
+        self._outputs = [port.name for port in model.proto.graph.output]
+        self._parts: list[bytes] = []
+        self._keys: list[int] = []
+        self._loaded_in: int | None = None
+        self.is_fresh = True
+        """Whether it has not run since it was loaded."""
+
+        def add(part: onnx.ModelProto) -> Mapping[str, str]:
+            self._parts.append(part.SerializeToString())
+            return self._load(self._parts[-1])
+
+        self._stages = split(model.proto, summarised, add)
+
+    def run(self, feed: Feed, carried: Mapping[str, str] | None = None) -> Feed:
+        """Return every output by name. bfloat16 ones come as float32.
+
+        The ``carried`` ones stay in the child instead, as those inputs of the next such run.
+        """
+        if self._loaded_in != self._child.life or len(self._keys) < len(self._parts):
+            self.close()
+            for part in self._parts:
+                self._load(part)
+        self.is_fresh = False
+        outputs, summary = self._child.call(
+            "run_stages",
+            f"running {self._title}",
+            stages=[(key, *stage) for key, stage in zip(self._keys, self._stages, strict=True)],
+            feed=feed,
+            outputs=self._outputs,
+            summarised=self._summarised,
+            carried=dict(carried or {}),
+        )
+        return {**outputs, SUMMARY: summary} if self._summarised else dict(outputs)
 
     def close(self) -> None:
-        if self._loaded_in is not None and self._loaded_in == self._child.life:
+        keys, life = self._keys, self._loaded_in
+        self._keys, self._loaded_in, self.is_fresh = [], None, True
+
+        def unload() -> None:
             # A child that died, as by Ctrl-C, holds nothing, and must not hide why the job ends.
             with contextlib.suppress(RunnerError):
-                self._child.call("unload", f"unloading {self._title}", key=self._key)
-        self._loaded_in = None
+                if life == self._child.life:
+                    self._child.call("unload_stages", f"unloading {self._title}", keys=keys)
 
-    def _load(self) -> None:
-        stage = f"loading {self._title}"
-        self.output_types = self._child.call("load", stage, key=self._key, **self._arguments)
+        if keys and os.name == "nt":  # There a mapped file can be neither removed nor renamed.
+            unload()
+        elif keys:
+            in_background(unload)
+
+    def _load(self, part: bytes) -> Mapping[str, str]:
+        key, stage = next(_KEYS), f"loading {self._title}"
+        types: Mapping[str, str] = self._child.call(
+            "load", stage, key=key, model=part, **self._settings
+        )
+        self._keys.append(key)
         self._loaded_in = self._child.life
+        return types

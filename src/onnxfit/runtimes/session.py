@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self
 
 Feed = dict[str, Any]
 """Values by name: arrays, or lists of them for sequences."""
+
+Step = Callable[[Feed, Mapping[str, str]], Feed]
+"""Runs a model once. The outputs that are fed back may be left out, and then need no feeding."""
 
 
 class Session(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnxfit.runtimes.session import Feed
+from onnxfit.runtimes.session import Step
 from onnxfit.samples.given.conform import Given
 from onnxfit.samples.given.processors import Processors
 from onnxfit.samples.given.records import Ledger
@@ -20,7 +20,7 @@ class Context:
     ledger: Ledger = field(default_factory=Ledger)
     shares_data: bool = False
     """Whether ``--data`` is for other models too. Then whoever runs them settles the ledger."""
-    run: Callable[[Feed], Feed] | None = None
+    run: Step | None = None
     """Runs the source for one step, so that a decoder can write its own text."""
     upstream: Callable[[], Sequence[Given]] = tuple
     """Returns what the model before this one hands on, as an encoder does to its decoder."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfit.graph.names import name_of
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array
-from onnxfit.runtimes.session import Feed
+from onnxfit.runtimes.session import Feed, Step
 from onnxfit.samples.generated.feeds import Recipe, endless_steps, first_step, new_tokens
 from onnxfit.samples.generated.roles import Kind
 from onnxfit.samples.generated.values import Text, as_type, fill
@@ -37,7 +37,7 @@ class Decoder:
 
     ports: Sequence[InputSpec]
     state: Mapping[str, str]
-    run: Callable[[Feed], Feed]
+    run: Step
     tokens: InputSpec
     logits: str
     start: int | None
@@ -73,10 +73,11 @@ class Decoder:
         while text.shape[1] < shape[1]:
             if self.state:
                 step = next(steps) | {name: text[:, -1:]}
-                feed = next_feed(step, feed, outputs, self.state) if feed else step
+                returned = {out: into for out, into in self.state.items() if out in outputs}
+                feed = next_feed(step, feed, outputs, returned)
             else:
                 feed = first_step(self.ports, recipe, given | {name: text})
-            before, outputs = outputs, self.run(feed)
+            before, outputs = outputs, self.run(feed, self.state)
             chosen = self.choose(outputs, shape[0], rng)
             if chosen is None or (before and not self.state and self._looks_ahead(before, outputs)):
                 return None
@@ -126,7 +127,7 @@ def find_decoder(
     model: ir.Model,
     ports: Sequence[InputSpec],
     state: Mapping[str, str],
-    run: Callable[[Feed], Feed],
+    run: Step,
     files: Sequence[Path] = (),
 ) -> Decoder | None:
     """Look for rows of tokens, and an output with a score for each word of their table."""

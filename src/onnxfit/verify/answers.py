@@ -15,7 +15,7 @@ from onnxfit.runtimes.runners import wire
 from onnxfit.runtimes.session import Feed, Session
 from onnxfit.samples import Sample
 from onnxfit.samples.state import next_feed
-from onnxfit.verify.reference import Expected, Reference
+from onnxfit.verify.reference import Expected, Reference, Stepping
 
 
 class Answers:
@@ -29,15 +29,19 @@ class Answers:
         self._fed_back = {out: into for out, into in state.items() if into not in hidden}
         self._files: dict[Sample, Path] = {}
         self._borrowed: dict[Sample, Sequence[str]] = {}
+        self.largest_axes: dict[tuple[str, int], int] = {}
+        """The most that an axis of an input held, in any step that the source took."""
 
     def ask(self, sample: Sample) -> None:
         if self._fed_back:
             self[sample] = self._step_by_step(sample)
         else:
-            self[sample] = self._reference.run(self._shown(sample))
+            self[sample] = self._run(self._shown(sample))
 
-    def run_once(self, feed: Feed) -> Feed:
-        """Run the source for one step, and keep nothing."""
+    def run_once(self, feed: Feed, carried: Mapping[str, str]) -> Feed:
+        """Run the source for one step, as ``Stepping`` does, and keep no answer."""
+        if isinstance(self._reference, Stepping):
+            return self._reference.step(feed, carried)
         return self._reference.run([feed]).steps[0]
 
     def check_layers(self, sample: Sample) -> bool:
@@ -60,6 +64,13 @@ class Answers:
         with self._files[sample].open("rb") as file:
             return Expected(**wire.receive(file))
 
+    def _run(self, feeds: Sequence[Feed]) -> Expected:
+        expected, largest = self._reference.run(feeds), self.largest_axes
+        for name, array in (pair for feed in feeds for pair in feed.items()):
+            for axis, size in enumerate(getattr(array, "shape", ())):
+                largest[name, axis] = max(largest.get((name, axis), 0), size)
+        return expected
+
     def _shown(self, sample: Sample) -> list[Feed]:
         return [{k: v for k, v in feed.items() if k not in self._hidden} for feed in sample.steps()]
 
@@ -73,7 +84,7 @@ class Answers:
                 step = self._shown(sample)[at]
             feeds.append(next_feed(step, feeds[-1], outputs[-1], self._fed_back) if feeds else step)
             # Hidden state cannot be handed back, so such a source replays the steps so far.
-            expected = self._reference.run(feeds if self._hidden else feeds[-1:])
+            expected = self._run(feeds if self._hidden else feeds[-1:])
             outputs.append(expected.steps[-1])
         return Expected(outputs)
 

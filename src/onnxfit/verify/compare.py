@@ -29,6 +29,8 @@ class Check(NamedTuple):
     """The decision that it is of, if it is not of an output."""
     places: float = math.inf
     """As in ``Measure``."""
+    is_pooled: bool = False
+    """Whether it is of all the samples together."""
 
     @property
     def excess(self) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,10 +26,12 @@ from onnxfit.options import Evidence, listing
 from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.devices import Device, Loaded, Refusal
 from onnxfit.runtimes.session import Session
+from onnxfit.samples import Sample
 from onnxfit.targets import Profile
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.harness import Harness, Subject
-from onnxfit.verify.judge import judge, judge_loosely
+from onnxfit.verify.judge import judge, judge_loosely, judge_trial
+from onnxfit.verify.margin import worst_strain
 from onnxfit.verify.reference import TOLERANCES
 from onnxfit.verify.simulate import simulate
 from onnxfit.verify.standard import Standard
@@ -68,6 +70,11 @@ class Examination:
     device_share: float | None = None
     """Of the nodes, how many the target's provider ran itself."""
     notes: list[str] = field(default_factory=list)
+    finish: Callable[[], Examination] | None = None
+    """If it ended early, what returns the whole of it. Until then it is only fit to steer by."""
+
+    def finished(self) -> Examination:
+        return self.finish() if self.finish else self
 
     @property
     def worst(self) -> Verdict:
@@ -89,7 +96,31 @@ class Examiner:
 
     def examine(self, stored: Stored) -> Examination:
         """Judge a file in every way. A runtime that refuses it raises ``RunnerError``."""
-        found = Examination(self._on_this_cpu(stored))
+        return self._complete(stored, self._on_this_cpu(stored))
+
+    def begin(self, stored: Stored) -> Examination:
+        """Examine a first draft, but end at a simulation that shows that it needs a search."""
+        if self.standard.noise is not None or not self._rounds(stored.model):
+            return self.examine(stored)
+        file = in_background(partial(self._file, stored))
+        sums = self.profile.narrow_sums and self.device is not None  # A device's trials are dear.
+        with _blaming_first(file):
+            first = judge(self.harness, self._simulation(stored.model, sums_narrow=sums))
+
+        def finish() -> Examination:
+            return self._complete(
+                stored, self._both_ways(stored.model, file, None if sums else first)
+            )
+
+        if worst_strain([first]) <= 1:
+            return finish()
+        if (subject := file()) and subject.load_file:
+            with subject.load_file():  # The next draft takes the file's place.
+                pass
+        return Examination([first], finish=finish)
+
+    def _complete(self, stored: Stored, on_this_cpu: list[Verdict]) -> Examination:
+        found = Examination(on_this_cpu)
         stands_in = self.profile.is_any_runtime and not self._rounds(stored.model)
         if self.profile.is_verifier or stands_in:
             found.evidence = "ran"
@@ -106,41 +137,46 @@ class Examiner:
         harness, tight = (replace(h, baseline=baseline) for h in (standard.harness, standard.tight))
         return replace(self, standard=replace(standard, harness=harness, tight=tight))
 
-    def judge_again(self, verdict: Verdict, model: ir.Model) -> Verdict:
-        """Judge a model that is only in memory, in the way of an earlier verdict."""
+    def judge_again(self, verdict: Verdict, model: ir.Model, unseen: Collection[Sample]) -> Verdict:
+        """Try a search's model, which is only in memory, in the way of an earlier verdict."""
         subject = verdict.subject.running(model)
-        return self._directly(subject) if verdict.is_loose else judge(verdict.harness, subject)
+        return (
+            self._directly(subject) if verdict.is_loose else judge_trial(verdict, subject, unseen)
+        )
 
     def judge_float32(self, model: ir.Model) -> Verdict:
         tight = self.standard.tight
         return judge(tight, replace(tight.on_cpu(model), is_thorough=True))
 
     def _on_this_cpu(self, stored: Stored) -> list[Verdict]:
+        return self._both_ways(stored.model, partial(self._file, stored), None)
+
+    def _both_ways(
+        self, model: ir.Model, file: Callable[[], Subject | None], simulated: Verdict | None
+    ) -> list[Verdict]:
         """Judge the simulation if anything is rounded, and the file itself if the CPU takes it."""
-        model, tight, noise = stored.model, self.standard.tight, self.standard.noise
-        rounds, verdicts = self._rounds(model), []
-        plain = self.harness.on_cpu(model, "ONNX Runtime")
-        if rounds:
-            plain = self.harness.simulated(model, rounds_float32=self._rounds_float32(model))
+        noise, rounds, verdicts = self.standard.noise, self._rounds(model), []
+        plain = self._simulation(model) if rounds else self.harness.on_cpu(model, "ONNX Runtime")
         if noise is not None:
             title = f"{plain.title}, without the rounding of activations"
-            verdicts.append(judge(tight, replace(plain, title=title, is_thorough=True)))
+            tight = replace(plain, title=title, is_thorough=True)
+            verdicts.append(judge(self.standard.tight, tight))
             noise.is_patient = verdicts[0].excess <= 1
-        is_bfloat16 = narrow_compute_type(model) == ir.DataType.BFLOAT16
-        runs_here = not is_bfloat16 or self.profile.is_verifier
 
         def as_it_is() -> list[Verdict]:
-            return [self._as_it_is(stored, is_thorough=not rounds)] if runs_here else []
+            return [self._directly(subject)] if (subject := file()) else []
 
-        # The file runs while its simulation is being built, unless both draw on the noise.
+        # The file runs beside its simulation, unless both draw on the noise.
         wait = as_it_is if noise else in_background(as_it_is)
         if rounds:
-            try:
-                verdicts.append(self._directly(replace(plain, is_thorough=True)))
-            except RunnerError:
-                wait()  # If the file crashed the runtime that both share, that is the cause.
-                raise
+            with _blaming_first(wait):
+                verdicts.append(simulated or self._directly(plain))
         return verdicts + wait()
+
+    def _simulation(self, model: ir.Model, *, sums_narrow: bool = False) -> Subject:
+        rounds_float32 = self._rounds_float32(model)
+        subject = self.harness.simulated(model, rounds_float32=rounds_float32, sums=sums_narrow)
+        return replace(subject, is_thorough=True)
 
     def _directly(self, subject: Subject) -> Verdict:
         noise = self.standard.noise
@@ -148,16 +184,21 @@ class Examiner:
             judge_loosely(self.harness, subject, noise) if noise else judge(self.harness, subject)
         )
 
-    def _as_it_is(self, stored: Stored, *, is_thorough: bool) -> Verdict:
-        runtime, optimise = self.harness.runtime, stored.size <= _LARGEST_OPTIMISED
+    def _file(self, stored: Stored) -> Subject | None:
+        """Load the file as it is, unless the CPU is known not to take it."""
+        harness, model = self.harness, stored.model
+        if narrow_compute_type(model) == ir.DataType.BFLOAT16 and not self.profile.is_verifier:
+            return None
+        runtime, optimise = harness.runtime, stored.size <= _LARGEST_OPTIMISED
         if not optimise and stored.size <= PROTOBUF_BYTES:
             runtime.try_fusions(stored.skeleton, "the result")
         load = partial(runtime.load, optimise=optimise, title="the result")
-        load_copy = load if optimise else self.harness.on_cpu(stored.model, "the result").load
-        load_file = partial(load, stored.skeleton)
-        return self._directly(
-            Subject("ONNX Runtime", stored.model, load_copy, load_file, is_thorough=is_thorough)
-        )
+        load_copy = load if optimise else harness.on_cpu(model, "the result").load
+        subject = Subject("ONNX Runtime", model, load_copy, is_thorough=not self._rounds(model))
+        if harness.edits_models:
+            return subject
+        session = load(stored.skeleton)
+        return replace(subject, load_file=lambda: session)
 
     def _rounds(self, model: ir.Model) -> bool:
         return self._rounds_float32(model) or narrow_compute_type(model) is not None
@@ -273,3 +314,13 @@ class Examiner:
                     f"{device.title} compiled {port.name!r} with the shape {list(compiled)},"
                     f" where the source gives {list(wanted)}"
                 )
+
+
+@contextmanager
+def _blaming_first(wait: Callable[[], object]) -> Iterator[None]:
+    """If the file crashed the runtime that it shares with its simulation, that is the cause."""
+    try:
+        yield
+    except RunnerError:
+        wait()
+        raise

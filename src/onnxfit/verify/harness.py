@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ from onnxfit.samples import Sample
 from onnxfit.verify.answers import Answers, play
 from onnxfit.verify.compare import is_float
 from onnxfit.verify.decisions.find import Decisions, find_decisions
-from onnxfit.verify.runnable import compute_recasts, cut_before, seed_randomness
+from onnxfit.verify.runnable import compute_recasts, cut_before, seed_randomness, skip_transposes
 from onnxfit.verify.simulate import simulate
 from onnxfit.verify.unround import unround
 
@@ -27,6 +27,7 @@ Opened = AbstractContextManager[Session]
 Edit = Callable[[ir.Model], object]
 
 _POOLED = 32
+_REMEMBERED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,32 @@ class Subject:
     """What makes a copy behave as this way of running should, before anything is added to it."""
     is_device: bool = False
     """Whether the target's own runtime does the arithmetic."""
+    sums_narrow: bool = False
+    """Whether it stands in for a device that sums in 16 bits."""
     is_thorough: bool = False
     """Whether decisions are looked into even where the outputs match. One way of running is."""
 
     def running(self, model: ir.Model) -> Subject:
         """Return the same way of running, for a model that is only in memory."""
         return replace(self, model=model, load_file=None)
+
+
+class Memory:
+    """What is known of the source, so that no later verdict of the job has to find it again."""
+
+    def __init__(self) -> None:
+        self.decisions: dict[tuple[ir.Model, bool], Decisions] = {}
+        self._runs: dict[Hashable, list[Feed]] = {}
+        self._room = _REMEMBERED_BYTES
+
+    def recall(self, key: Hashable, run: Callable[[], Iterable[Feed]]) -> list[Feed]:
+        if key in self._runs:
+            return self._runs[key]
+        steps = list(run())
+        size = sum(getattr(value, "nbytes", 0) for step in steps for value in step.values())
+        if size <= self._room:
+            self._runs[key], self._room = steps, self._room - size
+        return steps
 
 
 @dataclass(frozen=True)
@@ -80,10 +101,16 @@ class Harness:
     edges: Sequence[Sample] = ()
     held_out: Sequence[Sample] = ()
     """Samples that a search does not steer by."""
+    memory: Memory = field(default_factory=Memory)
 
     @property
     def all_samples(self) -> list[Sample]:
         return [*self.samples, *self.edges, *self.held_out]
+
+    @property
+    def edits_models(self) -> bool:
+        """Whether no file can run as it is."""
+        return bool(self.is_random or self.unrunnable or self.unrounds)
 
     def tolerance(self, output: str) -> float:
         return self.tolerances.get(output, self.default_tolerance)
@@ -103,27 +130,36 @@ class Harness:
     @cached_property
     def decisions(self) -> Decisions:
         """Those of the original, as it is run."""
-        runs_edited = self.unrounds or self.unrunnable
-        model = self.copy_of(self.on_cpu(self.original)) if runs_edited else self.original
-        return find_decisions(model)
+        known, way = self.memory.decisions, (self.original, self.unrounds)
+        if way not in known:
+            runs_edited = self.unrounds or self.unrunnable
+            model = self.copy_of(self.on_cpu(self.original)) if runs_edited else self.original
+            known.setdefault(way, find_decisions(model))
+        return known[way]
 
-    def on_cpu(self, model: ir.Model, title: str = "the float32 model") -> Subject:
+    def on_cpu(
+        self, model: ir.Model, title: str = "the float32 model", summarised: Sequence[str] = ()
+    ) -> Subject:
         """Run a model on ONNX Runtime, node for node."""
 
         def load(copy: ir.Model) -> Opened:
+            skip_transposes(copy)
             compute_recasts(copy, copy.graph)
-            return self.runtime.load(copy, title=title)
+            return self.runtime.load(copy, title=title, summarised=summarised)
 
         return Subject(title, model, load)
 
-    def simulated(self, model: ir.Model, *, rounds_float32: bool = False) -> Subject:
-        """Run a model with its 16-bit rounding simulated."""
+    def simulated(
+        self, model: ir.Model, *, rounds_float32: bool = False, sums: bool = False
+    ) -> Subject:
+        """Run a model with its 16-bit rounding simulated, and with ``sums`` that of its sums."""
         plain = self.on_cpu(model, "the simulation")
         return Subject(
             plain.title,
             model,
             plain.load,
-            transform=lambda copy: simulate(copy, rounds_float32=rounds_float32),
+            transform=lambda copy: simulate(copy, rounds_float32=rounds_float32, sums=sums),
+            sums_narrow=sums,
         )
 
     def copy_of(self, subject: Subject) -> ir.Model:
@@ -141,8 +177,7 @@ class Harness:
 
     def open(self, subject: Subject, copy: ir.Model | None = None) -> Player:
         """Prepare to run a subject as it is, or an edited copy of it."""
-        is_edited = self.is_random or self.unrunnable or self.unrounds
-        if copy is None and subject.load_file and not is_edited:
+        if copy is None and subject.load_file and not self.edits_models:
             return Player(self, subject.load_file, list(subject.model.graph.inputs))
         model = copy or self.copy_of(subject)
         return Player(self, lambda: subject.load(model), list(model.graph.inputs))

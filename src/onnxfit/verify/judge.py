@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -17,8 +17,13 @@ from onnxfit.verify.decisions.exercise import exercise
 from onnxfit.verify.decisions.inspect import Inspector
 from onnxfit.verify.findings import Finding, Verdict, as_judged, output_checks, output_measure
 from onnxfit.verify.harness import Harness, Player, Subject
+from onnxfit.verify.margin import strains, worst_strain
 from onnxfit.verify.noise import RoundingNoise
 from onnxfit.verify.trace import errors_before_obstacles
+
+_WATCHED = 0.5
+"""Below this strain, a sample will hardly lack its margin in a wider model."""
+_SAMPLES_AT_ONCE = 3
 
 
 class _Comparison(NamedTuple):
@@ -34,9 +39,48 @@ class _Comparison(NamedTuple):
 def judge(harness: Harness, subject: Subject) -> Verdict:
     """Run a subject on every sample, and hold each output to its tolerance."""
     findings: dict[str, Finding] = {}
+    return _judge(Verdict(harness, subject, findings), findings, None)
+
+
+def judge_trial(earlier: Verdict, subject: Subject, unseen: Collection[Sample]) -> Verdict:
+    """Judge a search's wider model where an earlier one was strained, the worst sample first.
+
+    It only steers. It ends once it has plainly failed, and leaves out the ``unseen`` samples.
+    """
+    found = sorted(strains(earlier), key=lambda strain: -strain.amount)
+    found = [each for each in found if each.amount > _WATCHED and each.sample not in unseen]
+    samples = list(dict.fromkeys(strain.sample for strain in found))
+    findings: dict[str, Finding] = {}
+    verdict = Verdict(earlier.harness, subject, findings)
+
+    def strain() -> float:
+        for name in findings.keys() & earlier.findings.keys():
+            findings[name].elements = earlier.findings[name].elements  # The margin is of them all.
+        return worst_strain([verdict])
+
+    def until_failed() -> Iterator[Sample]:
+        for count, sample in enumerate(samples):
+            if count and not count % _SAMPLES_AT_ONCE and strain() > 1:
+                return
+            yield sample
+
+    if any(each.check.is_pooled for each in found):
+        every = earlier.harness.samples if subject.is_device else earlier.harness.all_samples
+        _judge(verdict, findings, [sample for sample in every if sample not in unseen])
+    else:
+        _judge(verdict, findings, until_failed())
+    strain()
+    return verdict
+
+
+def _judge(
+    verdict: Verdict, findings: dict[str, Finding], samples: Iterable[Sample] | None
+) -> Verdict:
+    harness, subject = verdict.harness, verdict.subject
     with ExitStack() as cleanup:
         inspector = Inspector(harness, subject, cleanup)
-        for sample, outputs, compared in _direct(harness, subject, findings):
+        runs = _direct(harness, subject, inspector.open(), samples, findings)
+        for sample, outputs, compared in runs:
             direct = [output_checks(harness, sample, *each[1:]) for each in compared]
             doubts = [
                 _is_in_doubt(harness, subject, *p) for p in zip(compared, direct, strict=True)
@@ -59,50 +103,54 @@ def judge(harness: Harness, subject: Subject) -> Verdict:
             finding.differing = max(finding.differing or 0.0, ties.differing)
     if subject.is_thorough and harness.idle:
         _look_past_obstacles(harness, subject, inspector, findings)
-    return Verdict(harness, subject, findings)
+    return verdict
 
 
 def judge_loosely(harness: Harness, subject: Subject, noise: RoundingNoise) -> Verdict:
     """Hold a quantised model's outputs to what rounding does to the source's own."""
     findings: dict[str, Finding] = {}
-    for sample, _, compared in _direct(harness, subject, findings):
-        for _, name, got, wanted, measured in compared:
-            measured = as_judged(harness, sample, name, got, wanted, measured)
-            findings[name].add([check := noise.check(name, got, wanted, measured)], sample)
-            findings[name].tolerance = check.allowed
+    with harness.open(subject) as player:
+        for sample, _, compared in _direct(harness, subject, player, None, findings):
+            for _, name, got, wanted, measured in compared:
+                measured = as_judged(harness, sample, name, got, wanted, measured)
+                findings[name].add([check := noise.check(name, got, wanted, measured)], sample)
+                findings[name].tolerance = check.allowed
     return Verdict(harness, subject, findings, is_loose=True)
 
 
 def _direct(
-    harness: Harness, subject: Subject, findings: dict[str, Finding]
+    harness: Harness,
+    subject: Subject,
+    player: Player,
+    samples: Iterable[Sample] | None,
+    findings: dict[str, Finding],
 ) -> Iterator[tuple[Sample, Sequence[Feed], list[_Comparison]]]:
     """Run the subject as it is, and note in the findings what a user would measure."""
-    with harness.open(subject) as player:
-        # A device compiles anew for each shape, and its own sums show on the samples.
-        for sample in harness.samples if subject.is_device else harness.all_samples:
-            expected = harness.answers[sample]
-            if not any(expected.steps):  # All lies behind an operator that does not run here.
-                continue
-            outputs, compared = _play(player, harness, subject, sample), []
-            ports = {port.name for port in harness.baseline.graph.outputs}
-            for step, given in enumerate(outputs):
-                for name in (k for k in expected.steps[step] if k in given or k in ports):
-                    got, tolerance = given.get(name), harness.tolerance(name)
-                    rivals = [run[step][name] for run in (expected.steps, *expected.alternatives)]
-                    nearest = min(
-                        (
-                            _Comparison(step, name, got, r, output_measure(harness, name, got, r))
-                            for r in rivals
-                        ),
-                        key=lambda each: (each.measure.excess(tolerance), each.measure.error),
-                    )
-                    moved = name not in harness.idle
-                    fresh = Finding(tolerance, moved=moved, is_compared=moved)
-                    finding = findings.setdefault(name, fresh)
-                    if sample not in harness.edges:
-                        _note(harness, finding, nearest)
-                    compared.append(nearest)
-            yield sample, outputs, compared
+    # A device compiles anew for each shape, and its own sums show on the samples.
+    for sample in samples or (harness.samples if subject.is_device else harness.all_samples):
+        expected = harness.answers[sample]
+        if not any(expected.steps):  # All lies behind an operator that does not run here.
+            continue
+        outputs, compared = _play(player, harness, subject, sample), []
+        ports = {port.name for port in harness.baseline.graph.outputs}
+        for step, given in enumerate(outputs):
+            for name in (k for k in expected.steps[step] if k in given or k in ports):
+                got, tolerance = given.get(name), harness.tolerance(name)
+                rivals = [run[step][name] for run in (expected.steps, *expected.alternatives)]
+                nearest = min(
+                    (
+                        _Comparison(step, name, got, r, output_measure(harness, name, got, r))
+                        for r in rivals
+                    ),
+                    key=lambda each: (each.measure.excess(tolerance), each.measure.error),
+                )
+                moved = name not in harness.idle
+                fresh = Finding(tolerance, moved=moved, is_compared=moved)
+                finding = findings.setdefault(name, fresh)
+                if sample not in harness.edges:
+                    _note(harness, finding, nearest)
+                compared.append(nearest)
+        yield sample, outputs, compared
 
 
 def _note(harness: Harness, finding: Finding, compared: _Comparison) -> None:
@@ -122,7 +170,7 @@ def _play(player: Player, harness: Harness, subject: Subject, sample: Sample) ->
     try:
         return list(player.play(sample.steps()))
     except RunnerError:
-        if sample not in harness.edges or subject.load_file is None:
+        if sample not in harness.edges or subject.transform or subject.is_device:
             raise
     # The source took this edge input with no optimisation, and fused kernels refuse some.
     with harness.open(harness.on_cpu(subject.model, "the result")) as plain:

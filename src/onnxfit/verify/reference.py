@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples.io_change import IoChange
@@ -44,6 +44,14 @@ class Reference(Protocol):
 
     def versions(self) -> Mapping[str, str]:
         """Return the packages that ran the source, by name."""
+
+
+@runtime_checkable
+class Stepping(Protocol):
+    """A reference that can keep a model's state to itself, which saves two copies at each step."""
+
+    def step(self, feed: Feed, carried: Mapping[str, str]) -> Feed:
+        """Run one step. ``carried`` outputs that it leaves out are those inputs of the next."""
 
 
 @dataclass(frozen=True)

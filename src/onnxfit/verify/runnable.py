@@ -8,13 +8,17 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import constant_tensor
-from onnxfit.graph.edit import interpose, remove_unused
+from onnxfit.graph.constants import attribute, constant_tensor
+from onnxfit.graph.edit import interpose, is_used, remove_node, remove_unused
+from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.kinds import is_random
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, defined_values, read_values, subgraphs, with_nested
+from onnxfit.graph.shapes import rank
 from onnxfit.graph.tensors import INLINE_BYTES, RecastTensor
 from onnxfit.verify.instrument import expose
+
+_MICROSOFT = "com.microsoft"
 
 
 def has_randomness(model: ir.Model) -> bool:
@@ -45,6 +49,36 @@ def cut_before(model: ir.Model, unrunnable: Collection[str]) -> None:
     graph.outputs.clear()
     graph.outputs.extend([*kept, *exposed])
     remove_unused(model)
+
+
+def skip_transposes(model: ir.Model) -> None:
+    """Multiply by a tied embedding as it lies. With no optimiser, each run would turn it anew."""
+    for node in all_nodes(model.graph):
+        if node.op_type not in ("MatMul", "FusedMatMul") or node.inputs[1] is None:
+            continue
+        turn = _before_idle_casts(node.inputs[1]).producer()
+        if turn is None or turn.op_type != "Transpose" or (matrix := turn.inputs[0]) is None:
+            continue
+        weight = constant_tensor(matrix := _before_idle_casts(matrix))
+        is_matrix = weight is not None and weight.dtype == FLOAT and len(weight.shape) == 2
+        is_turned = list(attribute(turn, "perm", (1, 0))) == [1, 0]
+        if is_matrix and is_turned and (node.domain or (rank(node.inputs[0]) or 0) > 1):
+            model.opset_imports.setdefault(_MICROSOFT, 1)
+            node.attributes["transB"] = ir.AttrInt64("transB", 1 - attribute(node, "transB", 0))
+            node.domain, node.op_type = _MICROSOFT, "FusedMatMul"
+            unread: ir.Value | None = node.inputs[1]
+            node.replace_input_with(1, matrix)
+            while unread and not is_used(unread) and (maker := unread.producer()):
+                unread = maker.inputs[0]
+                remove_node(maker)
+
+
+def _before_idle_casts(value: ir.Value) -> ir.Value:
+    while (cast := value.producer()) and cast.op_type == "Cast" and (source := cast.inputs[0]):
+        if source.dtype != FLOAT or attribute(cast, "to") != FLOAT:
+            break
+        value = source
+    return value
 
 
 def compute_recasts(model: ir.Model, graph: ir.Graph) -> None:

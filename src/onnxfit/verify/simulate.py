@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.edit import following, interpose
 from onnxfit.graph.floats import FLOAT, NARROW, set_element_type, tensor_type, widen
-from onnxfit.graph.kinds import MOVERS
+from onnxfit.graph.kinds import MOVERS, PRODUCTS
+from onnxfit.graph.products import sum_length
 from onnxfit.graph.scopes import all_values
 
 _HALF = ir.DataType.FLOAT16
 _COMPILED_AWAY = frozenset({"Resize", "Upsample", "Range"})
 
 
-def simulate(model: ir.Model, *, rounds_float32: bool = False) -> None:
+def simulate(model: ir.Model, *, rounds_float32: bool = False, sums: bool = False) -> None:
     """Turn a model into one that computes in float32 and rounds each 16-bit value as it is made.
 
     ``y = Add(a, b)`` in float16 becomes ``y = Cast(Cast(Add(a, b), float16), float32)``. Arithmetic
     inside one operator stays float32. ``rounds_float32`` is for a device with nothing but float16.
+
+    With ``sums``, a product's error is as large as if each term had rounded its running sum. That
+    is right only on average, so it can steer a search but not judge a result.
     """
     rounded: dict[ir.Value, ir.DataType] = {}
     for value in all_values(model.graph):
@@ -35,11 +42,23 @@ def simulate(model: ir.Model, *, rounds_float32: bool = False) -> None:
     widen(model)
     for value, dtype in rounded.items():
         if value.dtype == FLOAT:  # An opaque node's output is still really narrow.
-            _round(following(model, value, infer=False), value, dtype)
+            _round(following(model, value, infer=False), value, dtype, _terms(value) if sums else 0)
 
 
-def _round(b: Builder, value: ir.Value, dtype: ir.DataType) -> None:
-    result = interpose(value, lambda exact: b.Cast(b.Cast(exact, to=dtype), to=FLOAT))
+def _terms(value: ir.Value) -> float:
+    node = value.producer()
+    return sum_length(node) if node and node.op_type in PRODUCTS else 0
+
+
+def _round(b: Builder, value: ir.Value, dtype: ir.DataType, terms: float) -> None:
+    def rounded(exact: ir.Value) -> ir.Value:
+        near = b.Cast(b.Cast(exact, to=dtype), to=FLOAT)
+        if terms <= 2:
+            return near
+        # On its way a sum has half of its last square, on average.
+        return b.Add(exact, b.Mul(b.Sub(near, exact), np.float32(math.sqrt(terms / 2))))
+
+    result = interpose(value, rounded)
     result.type, result.shape = value.type, value.shape
 
 

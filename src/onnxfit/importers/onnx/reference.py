@@ -18,8 +18,8 @@ from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.options import listing
 from onnxfit.passes.legalize import misfits
 from onnxfit.passes.legalize.opsets import move_to_opset
-from onnxfit.runtimes.ort import OnnxRuntime
-from onnxfit.runtimes.session import ClosingSession, Feed
+from onnxfit.runtimes.ort import OnnxRuntime, OrtSession
+from onnxfit.runtimes.session import Feed
 from onnxfit.targets import load_profile
 from onnxfit.verify.answers import as_type
 from onnxfit.verify.reference import Expected
@@ -55,8 +55,8 @@ class OnnxReference:
         """``model`` is the repaired graph, and ``stored`` the file as it is, unless it was cut."""
         self._runtime, self._is_random = runtime, has_randomness(model)
         self._is_quantized = any(node.op_type in _QUANTIZERS for node in all_nodes(model.graph))
-        self._types = {name_of(port): port.dtype for port in model.graph.inputs}
-        self._sessions: list[ClosingSession] = []
+        self._types = {name_of(value): value.dtype for value in model.graph.inputs}
+        self._sessions: list[OrtSession] = []
         self.notes: list[str] = []
         self.unrunnable: frozenset[str] = frozenset()
         self.refusal: str | None = None
@@ -66,13 +66,18 @@ class OnnxReference:
             except RunnerError as error:
                 self.refusal = str(error)
         if stored is None or self.refusal or self._is_random:
-            self._load_stand_in(for_cpu(clone(model)))
+            self._load_copy(for_cpu(clone(model)))
 
     def run(self, steps: Sequence[Feed]) -> Expected:
         if not self._sessions:
             return Expected([{} for _ in steps])
         plain, *fused = ([self._run(session, feed) for feed in steps] for session in self._sessions)
         return Expected(plain, fused)
+
+    def step(self, feed: Feed, carried: Mapping[str, str]) -> Feed:
+        if not self._sessions:
+            return {}
+        return self._run(self._sessions[0], feed, {} if self._is_random else carried)
 
     def check_layers(self, steps: Sequence[Feed]) -> bool:
         return True  # Nothing was translated.
@@ -85,11 +90,13 @@ class OnnxReference:
         for session in self._sessions:
             session.close()
 
-    def _run(self, session: ClosingSession, feed: Feed) -> Feed:
-        if self._is_random:
+    def _run(
+        self, session: OrtSession, feed: Feed, carried: Mapping[str, str] | None = None
+    ) -> Feed:
+        if self._is_random and not session.is_fresh:
             session.close()  # Only a fresh session starts its generators from their seeds.
         return session.run(
-            {name: as_type(value, self._types[name]) for name, value in feed.items()}
+            {k: as_type(value, self._types[k]) for k, value in feed.items()}, carried
         )
 
     def _load(self, model: ir.Model | Skeleton) -> None:
@@ -98,9 +105,9 @@ class OnnxReference:
         ways = (False, True) if self._is_quantized else (False,)
         self._sessions = [self._runtime.load(model, optimise=way, title=_TITLE) for way in ways]
 
-    def _load_stand_in(self, model: ir.Model) -> None:
+    def _load_copy(self, model: ir.Model) -> None:
         seed_randomness(model)
-        self._types = {name_of(port): port.dtype for port in model.graph.inputs}
+        self._types = {name_of(value): value.dtype for value in model.graph.inputs}
         compute_recasts(model, model.graph)
         try:
             self._load(model)

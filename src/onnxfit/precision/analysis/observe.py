@@ -1,4 +1,4 @@
-"""The range of every value on the samples, gathered inside the graph so that none is kept."""
+"""The range of every value on the samples, gathered inside the graph so that few are kept."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +15,13 @@ from onnxfit.errors import LimitError, RunnerError
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.kinds import INTEGER_PRODUCTS, REARRANGERS
+from onnxfit.graph.memory import most_elements
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, defined_values
+from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import Array
 from onnxfit.precision.analysis.ranges import Range
+from onnxfit.runtimes.ort import SUMMARY
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples import Sample
 from onnxfit.verify.harness import Harness
@@ -29,6 +33,8 @@ _CHANNELS = (
     Channel("ReduceSum", 0.0),
     Channel("ReduceSum", 0, dtype=ir.DataType.INT64),
 )
+_SMALL, _MOST_KEPT = 1 << 17, 2.0**24
+"""In elements: of one value, and of all that are kept whole."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +55,19 @@ class Observations:
 
 def observe(harness: Harness, probes: Sequence[Sample] = ()) -> Observations:
     """Run the float32 model on the samples. Edge inputs and probes only stretch the extremes."""
-    subject = harness.on_cpu(harness.baseline)
-    model = harness.copy_of(subject)
+    model = harness.copy_of(harness.on_cpu(harness.baseline))
     branches, depths = _mark_branches(model), _mark_depths(model)
-    taps = add_taps(model, _CHANNELS, _choose, _read)
-    totals, covered = _Totals(taps.outputs, len(taps.names)), []
+    small = _small_values(model.graph, harness.answers.largest_axes)
+    subject = harness.on_cpu(harness.baseline, summarised=list(map(name_of, small)))
+    flat = cache(lambda graph: Builder(model, graph).const([-1]))
+
+    def read(b: Builder, value: ir.Value) -> Sequence[ir.Value]:
+        row = b.Reshape(b.cast(value, FLOAT), flat(b.graph))
+        return b.ReduceMin(row), b.ReduceMax(row), b.ReduceSumSquare(row), b.Shape(row)
+
+    taps = add_taps(model, _CHANNELS, lambda g: [v for v in _choose(g) if v not in small], read)
+    names = [*taps.names, *map(name_of, small)]
+    totals, covered = _Totals(taps.outputs, len(names)), []
     with harness.open(subject, model) as player:
         for sample in harness.samples:
             totals.add(player.play(sample.steps()))
@@ -63,7 +77,7 @@ def observe(harness: Harness, probes: Sequence[Sample] = ()) -> Observations:
             with contextlib.suppress(RunnerError, LimitError):
                 totals.stretch(player.play(probe.steps()))
                 covered.append(probe.label)
-    ranges = dict(totals.ranges(taps.names))
+    ranges = dict(totals.ranges(names))
     for node in all_nodes(harness.baseline.graph):
         source = name_of(node.inputs[0]) if node.op_type in REARRANGERS and node.inputs[0] else ""
         if source in ranges:
@@ -84,7 +98,7 @@ class _Totals:
 
     def add(self, steps: Iterable[Feed]) -> None:
         for outputs in steps:
-            low, high, squares, sizes = (outputs[name] for name in self._outputs)
+            low, high, squares, sizes = self._columns(outputs)
             self._extend(low, high)
             self._squares += squares
             self._sizes += sizes
@@ -92,7 +106,7 @@ class _Totals:
 
     def stretch(self, steps: Iterable[Feed]) -> None:
         for outputs in steps:
-            low, high, squares, _ = (outputs[name] for name in self._outputs)
+            low, high, squares, _ = self._columns(outputs)
             # A probe that breaks the float32 model is not an input that anyone brings.
             if not np.any(np.isnan(squares) & ~np.isnan(self._squares)):
                 self._extend(low, high)
@@ -103,6 +117,10 @@ class _Totals:
         for name, *numbers in zip(names, *(column.tolist() for column in columns), strict=True):
             if numbers[-1]:
                 yield name, Range(*numbers)
+
+    def _columns(self, outputs: Feed) -> Array:
+        tapped = np.array([outputs[name] for name in self._outputs], float)
+        return np.hstack([tapped, outputs[SUMMARY].T]) if SUMMARY in outputs else tapped
 
     def _extend(self, low: Array, high: Array) -> None:
         self._low, self._high = np.fmin(self._low, low), np.fmax(self._high, high)
@@ -122,9 +140,16 @@ def _is_integer_product(value: ir.Value) -> bool:
     return (node := value.producer()) is not None and node.op_type in INTEGER_PRODUCTS
 
 
-def _read(b: Builder, value: ir.Value) -> Sequence[ir.Value]:
-    flat = b.Reshape(b.cast(value, FLOAT), [-1])
-    return b.ReduceMin(flat), b.ReduceMax(flat), b.ReduceSumSquare(flat), b.Shape(flat)
+def _small_values(
+    graph: ir.Graph, largest_axes: Mapping[tuple[str, int], int]
+) -> dict[ir.Value, None]:
+    """Return those that are cheaper to keep until the run ends than to add five nodes for."""
+    size, room, small = most_elements(graph, largest_axes), _MOST_KEPT, dict[ir.Value, None]()
+    sizes = [(size(v), v) for v in _choose(graph) if v.producer() and v.dtype == FLOAT]
+    for count, value in sorted((p for p in sizes if p[0] <= _SMALL), key=lambda pair: pair[0]):
+        if (room := room - count) >= 0:
+            small[value] = None
+    return small
 
 
 def _mark_branches(model: ir.Model) -> dict[str, str]:
@@ -139,13 +164,15 @@ def _mark_branches(model: ir.Model) -> dict[str, str]:
 
 
 def _mark_depths(model: ir.Model) -> dict[str, str]:
-    """Put the length of each MatMul's sums in a value, unless a weight shows it."""
+    """Put the length of each MatMul's sums in a value, unless a shape shows it."""
     marks = {}
     for node in all_nodes(model.graph):
         if node.op_type == "MatMul" and all(v and v.const_value is None for v in node.inputs):
+            if (dims(node.inputs[0]) or [None])[-1]:
+                continue
             b = Builder(model, before=node, infer=False)
             last = b.Slice(b.Shape(node.inputs[0]), starts=[-1], ends=[2**31])
             depth = b.Cast(last, to=FLOAT)
-            depth.type = ir.TensorType(FLOAT)
+            depth.type, depth.shape = ir.TensorType(FLOAT), ir.Shape([1])
             marks[name_of(depth)] = name_of(node)
     return marks

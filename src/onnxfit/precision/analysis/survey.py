@@ -9,11 +9,12 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxfit.graph.constants import attribute, constant_tensor, operand
+from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.kinds import INTEGER_PRODUCTS, MULTIPLIERS
 from onnxfit.graph.masks import find_masks
 from onnxfit.graph.names import name_of
+from onnxfit.graph.products import sum_length
 from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.graph.shapes import dims
 from onnxfit.graph.tensors import INLINE_BYTES, in_parallel
@@ -23,9 +24,6 @@ from onnxfit.precision.analysis.estimate import Estimator, typical_size
 from onnxfit.precision.analysis.observe import Observations
 from onnxfit.precision.analysis.ranges import FloatLimits, Range, scan
 from onnxfit.samples.inputs import InputSpec
-
-_TYPICAL_DEPTH = 64
-
 
 _STEEP = ("Pow", "Exp")
 _LOOSEST_BOUND = 2.0**10
@@ -142,10 +140,10 @@ def survey(
     multipliers = [
         n for n in nodes if n.op_type in MULTIPLIERS and tensor_type(n.inputs[0]) == FLOAT
     ]
-    depths = {node: seen.depths.get(name_of(node)) or _depth(node) for node in multipliers}
+    depths = {node: seen.depths.get(name_of(node)) or sum_length(node) for node in multipliers}
     Estimator(model, ranges, depths, bounds).fill(model.graph)
     work = {node: _work(node, ranges, depths[node]) for node in multipliers}
-    work |= {n: _work(n, ranges, _depth(n)) for n in nodes if n.op_type in INTEGER_PRODUCTS}
+    work |= {n: _work(n, ranges, sum_length(n)) for n in nodes if n.op_type in INTEGER_PRODUCTS}
     if any(found.observed for value, found in ranges.items() if value not in weights):
         work |= {n: 0.0 for n in work if n.inputs[0] in ranges and _never_ran(n, ranges)}
     masks = find_masks(model.graph)
@@ -156,24 +154,6 @@ def survey(
 
 def _never_ran(node: ir.Node, ranges: dict[ir.Value, Range]) -> bool:
     return not any(ranges[value].observed for value in node.outputs if value in ranges)
-
-
-def _depth(node: ir.Node) -> float:
-    weights = 3 if node.op_type in ("QLinearConv", "QLinearMatMul", "QGemm") else 1
-    left, right = dims(node.inputs[0]) or [None], dims(operand(node, weights)) or [None]
-    found: list[int | None]
-    match node.op_type:
-        case "Gemm" | "FusedGemm" | "QGemm":
-            found = [right[-1 if attribute(node, "transB") else 0]]
-        case "Conv" | "FusedConv" | "DeformConv" | "ConvInteger" | "QLinearConv":
-            found = right[1:]
-        case "ConvTranspose":
-            found = [(right[0] or _TYPICAL_DEPTH) // attribute(node, "group", 1), *right[2:]]
-        case kind if "MatMul" in kind and kind != "MatMulNBits":
-            found = [left[-1] or right[-2:][0]]
-        case _:
-            found = left[-1:]
-    return math.prod(size or _TYPICAL_DEPTH for size in found)
 
 
 def _work(node: ir.Node, ranges: dict[ir.Value, Range], depth: float) -> float:

@@ -14,6 +14,8 @@ else:
     import wire
 
 SESSIONS: dict[int, Any] = {}
+CARRIED: dict[int, dict[str, Any]] = {}
+"""The state that a model's last run left, under the key of its first stage."""
 BFLOAT16 = 16
 CPU = "CPUExecutionProvider"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -32,6 +34,7 @@ def load(key: int, model: bytes, root: str, optimise: bool) -> dict[str, str]:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_mem_pattern = False
+    options.add_session_config_entry("session.use_env_allocators", "1")
     SESSIONS[key] = ort.InferenceSession(model, options, providers=[CPU])
     return {port.name: port.type for port in SESSIONS[key].get_outputs()}
 
@@ -55,8 +58,56 @@ def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(names, map(_to_array, session.run_with_ort_values(None, fed))))
 
 
+def run_stages(
+    stages: list[tuple[int, list[str], list[str]]],
+    feed: dict[str, Any],
+    outputs: list[str],
+    summarised: list[str],
+    carried: dict[str, str],
+) -> tuple[dict[str, Any], Any]:
+    """Each stage is a key, its inputs, and those of them that nothing later needs."""
+    state = CARRIED.pop(stages[0][0], {})
+    values = {**state, **feed} if carried else feed
+    state = {name: values[name] for name in carried.values() if name in values}
+    rows, summary = {name: row for row, name in enumerate(summarised)}, [None] * len(summarised)
+    kept = {*outputs, *(name for _, inputs, _ in stages for name in inputs)}
+    for key, inputs, spent in stages:
+        for name, value in run(key, {k: values[k] for k in inputs if k in values}).items():
+            if name in rows:
+                summary[rows[name]] = _summarise(value)
+            if name in kept:
+                values[name] = value
+        for name in spent:
+            values.pop(name, None)
+    if carried:
+        # A merged decoder gives an empty tensor for the part of its cache that has not changed.
+        state.update((into, values[out]) for out, into in carried.items() if np.size(values[out]))
+        CARRIED[stages[0][0]] = state
+    return {k: values[k] for k in outputs if k not in carried}, np.array(summary, np.float64)
+
+
+def _summarise(value: Any) -> Any:
+    """Return the least, the greatest, the sum of the squares, and the count."""
+    if not (flat := value.ravel()).size:
+        return np.inf, -np.inf, 0, 0
+    with np.errstate(all="ignore"):
+        return np.fmin.reduce(flat), np.fmax.reduce(flat), flat.dot(flat), flat.size
+
+
 def unload(key: int) -> None:
     SESSIONS.pop(key, None)
+
+
+def unload_stages(keys: list[int]) -> None:
+    CARRIED.pop(keys[0], None)
+    for key in keys:
+        unload(key)
+
+
+def share_memory() -> None:
+    """Fresh memory is slow, so every session uses again what another has freed."""
+    kind, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
+    ort.create_and_register_allocator(ort.OrtMemoryInfo("Cpu", kind, 0, default), None)
 
 
 def quiet_options() -> Any:
@@ -67,6 +118,8 @@ def quiet_options() -> Any:
 
 
 def _to_value(array: Any, wants_bfloat16: bool) -> Any:
+    if wants_bfloat16 and array.dtype == np.float32:  # As an earlier stage gave it.
+        array = (array.ravel().view(np.uint32) >> 16).astype(np.uint16).reshape(array.shape)
     if wants_bfloat16 and array.dtype.name in ("bfloat16", "uint16"):
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), BFLOAT16)
     return ort.OrtValue.ortvalue_from_numpy(array)
@@ -80,4 +133,5 @@ def _to_array(value: Any) -> Any:
 
 
 if __name__ == "__main__":
-    wire.serve(version, load, try_fusions, run, unload)
+    share_memory()
+    wire.serve(version, load, try_fusions, run_stages, unload_stages, threads=4)

@@ -54,6 +54,9 @@ class Inspector:
         self._shown = {each.shown_by: each for each in self._decisions.found}
         self._ties: dict[tuple[Decision, bool], tuple[Ties, Sample]] = {}
         self._handed: Player | None = None
+        self._is_paired = False
+        # A simulation is a copy in any case, so one run gives its outputs and its operands.
+        self._is_shown = bool(subject.transform and self._decisions.found)
         self.paired: list[Decision] = []
         self.axes: dict[str, Axes] = {}
         """How to transpose the result's operands into the source's."""
@@ -62,18 +65,26 @@ class Inspector:
         self.informed: set[str] = set()
         """The outputs before which values that vary were compared."""
 
+    def open(self) -> Player:
+        """Return what runs the subject for its outputs."""
+        if self._is_shown:
+            return self._tapped[0]
+        return self._cleanup.enter_context(self._harness.open(self._subject))
+
     def inspect(
         self, sample: Sample, outputs: Sequence[Feed], findings: Mapping[str, Finding]
     ) -> list[Step]:
         """Add what enters each decision to the findings, and count the choices that differ."""
         feeds = sample.steps()
-        free, theirs = list(self._free.play(feeds)), list(self._tapped[0].play(feeds))
-        if self._handed is None:
-            self._handed = self._hand_over(free[0], theirs[0])
+        key = self._harness.original, self._harness.unrounds, sample
+        free = self._harness.memory.recall(key, lambda: self._free.play(feeds))
+        theirs = list(map(dict, outputs) if self._is_shown else self._tapped[0].play(feeds))
+        if not self._is_paired:
+            self._handed, self._is_paired = self._hand_over(free[0], theirs[0]), True
         for shown in theirs:
             shown |= {name: shown[name].transpose(order) for name, order in self.axes.items()}
         handed = free
-        if self._handed is not self._free:
+        if self._handed is not None:
             with suppress(RunnerError):  # The result's operands do not even fit the source.
                 handed = list(
                     self._handed.play(
@@ -176,7 +187,7 @@ class Inspector:
     def _free(self) -> Player:
         return self._open_source(())
 
-    def _hand_over(self, free: Feed, result: Feed) -> Player:
+    def _hand_over(self, free: Feed, result: Feed) -> Player | None:
         for decision, pair in self._tapped[1].items():
             names = [] if pair.is_certain else operand_names(decision)
             orders = {name: matching_axes(result[name], free[name]) for name in names}
@@ -189,7 +200,7 @@ class Inspector:
             for decision in self.paired
             if decision.kind is not Kind.SATURATION and decision.outputs != {decision.shown_by}
         ]
-        return self._open_source(handed) if handed else self._free
+        return self._open_source(handed) if handed else None
 
     def _open_source(self, handed: Sequence[Decision]) -> Player:
         source = self._harness.on_cpu(self._harness.original, "the source")

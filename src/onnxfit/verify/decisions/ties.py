@@ -89,7 +89,7 @@ class Ties:
             ("share of choices likely to differ", likely, most),
         ]
         node = name_of(self.decision.node)
-        return [Check(f"{name} {where}", value, allowed, node) for name, value, allowed in found]
+        return [Check(f"{name} {where}", a, most, node, is_pooled=True) for name, a, most in found]
 
     def _ranking(self, exact: Arrays, moved: Arrays, own: Array, theirs: Array) -> _Run:
         node = self.decision.node
