@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 
 from onnxfit.errors import RunnerError, VerificationError
 from onnxfit.importers.source import Workspace
@@ -11,7 +12,7 @@ from onnxfit.importers.tflite.part import Part, called_operators
 from onnxfit.importers.tflite.reference.faults import why_miscomputed
 from onnxfit.importers.tflite.reference.layers import LayerCheck, shares_state
 from onnxfit.importers.tflite.schema.model import Model, Operator, Tensor
-from onnxfit.importers.tflite.translation import translate_part
+from onnxfit.importers.tflite.translation import Translation, translate_part
 from onnxfit.options import listing
 from onnxfit.runtimes.litert import LiteRt, Tensors, Unrunnable
 from onnxfit.runtimes.session import Feed
@@ -41,6 +42,7 @@ class LiteRtReference:
         self._index = {tensor: at for at, tensor in enumerate(self._subgraph.tensors)}
         self._reasons = {op: why for op in part.operators if (why := why_miscomputed(model, op))}
         self._has_run = False
+        self._exposing = lru_cache(1)(self._translate)  # Each run asks for the same tensors.
         self._missing: list[Operator] | None = None
         """The operators that were cut out. None until LiteRT fails on the whole."""
         if not part.is_all_of(model):
@@ -84,14 +86,16 @@ class LiteRtReference:
         part = self._part
         fed = [{self._index[t]: step[name] for name, t in part.inputs.items()} for step in steps]
         if inner:
-            wanted = {f"tensor {self._index[tensor]}": tensor for tensor in inner}
-            made = translate_part(
-                self._model, Part(part.subgraph, part.inputs, wanted, part.operators)
-            )
+            wanted, made = self._exposing(*inner)
             with self._workspace.runtime.load(made.model, title="the import") as session:
                 for known, outputs in zip(fed, made.play(session, steps), strict=True):
                     known.update((self._index[t], outputs[name]) for name, t in wanted.items())
         return fed
+
+    def _translate(self, *inner: Tensor) -> tuple[dict[str, Tensor], Translation]:
+        part, wanted = self._part, {f"tensor {self._index[tensor]}": tensor for tensor in inner}
+        exposed = Part(part.subgraph, part.inputs, wanted, part.operators)
+        return wanted, translate_part(self._model, exposed)
 
     def _entering(self, kept: Sequence[Operator]) -> list[Tensor]:
         """Return the results of the other operators that these read."""
