@@ -11,7 +11,7 @@ from tests.support import normal, parse, run
 @pytest.fixture
 def short_stages(monkeypatch):
     monkeypatch.setattr("onnxfit.runtimes.stages._LONGEST_WHOLE", 2)
-    monkeypatch.setattr("onnxfit.runtimes.stages._STAGE_NODES", 2)
+    monkeypatch.setattr("onnxfit.runtimes.stages.STAGE_NODES", 2)
     monkeypatch.setattr("onnxfit.verify.instrument._BUNDLE", 2)
 
 

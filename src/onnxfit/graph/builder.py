@@ -80,7 +80,15 @@ class Builder:
         name = self._name(op_type)
         results = [ir.Value(name=fresh_name(self.model, f"{name}:{i}")) for i in range(outputs)]
         values = self._values(schema, operands)
-        node = ir.Node(domain, op_type, values, attributes, outputs=results, name=name)
+        return self._place(ir.Node(domain, op_type, values, attributes, outputs=results, name=name))
+
+    def add(self, op_type: str, inputs: Sequence[ir.Value], *attributes: ir.Attr) -> ir.Value:
+        """As ``op``, but with no look at the schema, for a node that is added to every value."""
+        result = ir.Value(name=self._name(op_type))
+        self._place(ir.Node("", op_type, inputs, attributes, outputs=[result], name=result.name))
+        return result
+
+    def _place(self, node: ir.Node) -> ir.Node:
         if self.before is not None:
             self.graph.insert_before(self.before, node)
         elif self.after is not None:
@@ -116,6 +124,9 @@ class Builder:
         return fresh_name(self.model, f"{self.prefix}/{kind}" if self.prefix else kind)
 
     def _values(self, schema: Schema, operands: list[Operand]) -> list[ir.Value | None]:
+        given_values = [each for each in operands if type(each) is ir.Value or each is None]
+        if len(given_values) == len(operands):
+            return given_values
         bound = {
             schema.input(index).parameter: given.dtype
             for index, given in enumerate(operands)

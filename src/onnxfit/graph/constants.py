@@ -14,7 +14,8 @@ from onnxfit.graph.tensors import Array
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Return a value's tensor without reading it, unless a caller could feed another."""
-    return None if value is None or value.is_graph_input() else value.const_value
+    tensor = None if value is None else value.const_value
+    return None if tensor is None or value is None or value.is_graph_input() else tensor
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -38,7 +39,7 @@ def operand(node: ir.Node, index: int | None) -> ir.Value | None:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """Return an attribute's value."""
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 

@@ -24,7 +24,7 @@ TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 def tensor_type(value: ir.Value | None) -> ir.DataType | None:
     """Return the element type of a tensor, and None for anything else, such as a sequence."""
     kind = None if value is None else value.type
-    return kind.dtype if isinstance(kind, ir.TensorType) else None
+    return kind.dtype if type(kind) is ir.TensorType else None
 
 
 def set_element_type(value: ir.Value, dtype: ir.DataType) -> None:
@@ -72,7 +72,7 @@ def _widen_attributes(node: ir.Node) -> None:
 
 
 def _with_element(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypeProtocol:
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+    if type(kind) is not ir.TensorType and isinstance(kind, ir.SequenceType | ir.OptionalType):
         return type(kind)(_with_element(kind.elem_type, dtype))
     return ir.TensorType(dtype, denotation=kind.denotation if kind else None)
 

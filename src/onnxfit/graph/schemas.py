@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 _VENDOR_DOMAINS = ("", "com.microsoft")  # ONNX Runtime also puts operators in the default domain.
+_TENSOR_TYPES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType}
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,11 @@ class Schema:
 
     def position(self, name: str) -> int | None:
         """Return the index of the input with this formal name."""
-        return next((i for i, slot in enumerate(self.inputs) if slot.name == name), None)
+        return self._positions.get(name)
+
+    @cached_property
+    def _positions(self) -> Mapping[str, int]:
+        return {slot.name: index for index, slot in enumerate(self.inputs)}
 
 
 def schema_of(model: ir.Model, node: ir.Node) -> Schema | None:
@@ -70,7 +75,9 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
 def type_string(kind: ir.TypeProtocol | ir.DataType) -> str:
     """Spell a type as the schemas do, such as ``seq(tensor(float16))``."""
     if isinstance(kind, ir.DataType):
-        return f"tensor({kind.name.lower()})"
+        return _TENSOR_TYPES[kind]
+    if type(kind) is ir.TensorType:
+        return _TENSOR_TYPES[kind.dtype]
     if isinstance(kind, ir.SequenceType):
         return f"seq({type_string(kind.elem_type)})"
     if isinstance(kind, ir.OptionalType):

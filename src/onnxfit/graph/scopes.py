@@ -58,14 +58,23 @@ def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
     """Yield each value of a graph and of those nested in it."""
-    for scope in all_graphs(graph):
-        yield from defined_values(scope)
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    bodies: list[ir.Graph] = []
+    for node in graph:
+        for value in node.outputs:
+            if value.name:
+                yield value
+        if _may_nest(node):
+            bodies += subgraphs(node)
+    for body in bodies:
+        yield from all_values(body)
 
 
 def read_values(node: ir.Node) -> list[ir.Value]:
     """Return a node's inputs, and the values from outside it that its bodies read."""
     found = [value for value in node.inputs if value is not None]
-    for body in subgraphs(node):
+    for body in subgraphs(node) if _may_nest(node) else ():
         inside = set(all_values(body))
         reads = (value for inner in all_nodes(body) for value in inner.inputs)
         found.extend(value for value in reads if value is not None and value not in inside)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 SUMMARY = "summary of the small values"
 _KEYS = itertools.count()
+_MOST_THREADS = 512
+"""For all the stages of a model, each of which has threads of its own."""
 
 
 class OnnxRuntime:
@@ -67,7 +69,7 @@ class OnnxRuntime:
         """Load a model as it is now. Unless ``optimise``, it runs as written, on mapped weights.
 
         Each ``summarised`` value gets a row in the output ``SUMMARY``: its least and greatest
-        element, the sum of its squares, and its size. All of them may be in memory at once.
+        element, the sum of its squares, and its size. It is kept until its stage ends.
         """
         from onnxfit.files.onnx_writer import WeightStore
         from onnxfit.files.skeleton import Skeleton
@@ -81,9 +83,9 @@ class OnnxRuntime:
 
     def try_fusions(self, model: Skeleton, title: str) -> None:
         """Raise if the graph optimiser refuses a model. Its weights are left alone."""
-        from onnxfit.runtimes.stages import is_long
+        from onnxfit.runtimes.stages import count_stages
 
-        if not is_long(model.proto):
+        if count_stages(model.proto) == 1:
             encoded, stage = model.proto.SerializeToString(), f"optimising {title}"
             self.start().call("try_fusions", stage, model=encoded, root=str(model.root))
 
@@ -94,10 +96,11 @@ class OrtSession(ClosingSession):
     def __init__(
         self, child: Child, model: Skeleton, optimise: bool, title: str, summarised: Sequence[str]
     ) -> None:
-        from onnxfit.runtimes.stages import split
+        from onnxfit.runtimes.stages import count_stages, split
 
         self._child, self._title, self._summarised = child, title, list(summarised)
-        self._settings = {"root": str(model.root), "optimise": optimise}
+        threads = max(_MOST_THREADS // count_stages(model.proto, summarised), 1)
+        self._settings = {"root": str(model.root), "optimise": optimise, "most_threads": threads}
         self._outputs = [port.name for port in model.proto.graph.output]
         self._parts: list[bytes] = []
         self._keys: list[int] = []

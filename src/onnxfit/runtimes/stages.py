@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnxfit.graph.schemas import parse_type
 from onnxfit.graph.scopes import NESTING
 
-_LONGEST_WHOLE, _STAGE_NODES = 8000, 1000
+_LONGEST_WHOLE, STAGE_NODES = 8000, 500
 
 
 class Stage(NamedTuple):
@@ -24,8 +24,11 @@ class Stage(NamedTuple):
     """Those of them that nothing later needs."""
 
 
-def is_long(model: onnx.ModelProto) -> bool:
-    return len(model.graph.node) > _LONGEST_WHOLE
+def count_stages(model: onnx.ModelProto, shown: Sequence[str] = ()) -> int:
+    """A stage lets go of the values that it shows, so a graph that shows many is split too."""
+    nodes = len(model.graph.node)
+    is_long = nodes > _LONGEST_WHOLE or len(shown) > 2 * STAGE_NODES
+    return -(-nodes // STAGE_NODES) if is_long else 1
 
 
 def split(
@@ -39,25 +42,25 @@ def split(
     """
     graph = model.graph
     outputs, ports = [port.name for port in graph.output], {port.name: port for port in graph.input}
-    if not is_long(model):
+    if count_stages(model, shown) == 1:
         whole = onnx.ModelProto()
         whole.CopyFrom(model)
         whole.graph.output.extend(onnx.ValueInfoProto(name=k) for k in shown if k not in outputs)
         load(whole)
         return [Stage(list(ports), [])]
-    starts = range(0, len(graph.node), _STAGE_NODES)
-    reads = [dict.fromkeys(_reads(graph.node[at : at + _STAGE_NODES])) for at in starts]
-    reads[-1] |= dict.fromkeys(outputs)
-    last_reader = {name: index for index, names in enumerate(reads) for name in names}
+    stretches = [graph.node[at : at + STAGE_NODES] for at in range(0, len(graph.node), STAGE_NODES)]
+    reads = [dict.fromkeys(_reads(nodes)) for nodes in stretches]
     dense = {tensor.name: tensor for tensor in graph.initializer}
     sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-    is_shown, stages = set(shown).__contains__, []
-    for index, (start, names) in enumerate(zip(starts, reads, strict=True)):
-        nodes = graph.node[start : start + _STAGE_NODES]
-        made = [name for node in nodes for name in node.output if name]
+    unmade = [name for name in outputs if name in dense or name in sparse or name in ports]
+    reads[-1] |= dict.fromkeys(unmade)
+    last_reader = {name: index for index, names in enumerate(reads) for name in names}
+    wanted, stages = {*outputs, *shown}, []
+    for index, (nodes, names) in enumerate(zip(stretches, reads, strict=True)):
+        made = [name for node in nodes for name in node.output[:] if name]
         passed_on = [name for name in made if last_reader.get(name, 0) > index]
-        passed_on = outputs if start == starts[-1] else passed_on
-        if not (results := dict.fromkeys([*passed_on, *filter(is_shown, made)])):
+        results = [*passed_on, *filter(wanted.__contains__, made)]
+        if not (results := results + unmade if nodes is stretches[-1] else results):
             continue
         part = onnx.ModelProto(
             ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
@@ -68,7 +71,8 @@ def split(
         part.graph.input.extend(ports[name] for name in inputs)
         part.graph.initializer.extend(dense[name] for name in names if name in dense)
         part.graph.sparse_initializer.extend(sparse[name] for name in names if name in sparse)
-        part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in results)
+        for name in dict.fromkeys(results):
+            part.graph.output.add(name=name)
         types = load(part)
         for name in passed_on:
             ports[name] = ir.serde.serialize_value(
@@ -81,7 +85,7 @@ def split(
 
 def _reads(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
     for node in nodes:
-        yield from node.input
+        yield from node.input[:]  # A list is far quicker to go through.
         for attribute in node.attribute if node.domain or node.op_type in NESTING else ():
             if attribute.HasField("g"):
                 yield from _reads(attribute.g.node)

@@ -13,7 +13,7 @@ from onnxfit.graph.edit import interpose, is_used, remove_node, remove_unused
 from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.kinds import is_random
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_nodes, defined_values, read_values, subgraphs, with_nested
+from onnxfit.graph.scopes import all_nodes, read_values, subgraphs, with_nested
 from onnxfit.graph.shapes import rank
 from onnxfit.graph.tensors import INLINE_BYTES, RecastTensor
 from onnxfit.verify.instrument import expose
@@ -85,7 +85,7 @@ def compute_recasts(model: ir.Model, graph: ir.Graph) -> None:
     """Change weights' types as the model runs, so that no converted copy is stored for one run."""
     pending = {
         value: tensor
-        for value in defined_values(graph)
+        for value in graph.initializers.values()
         if isinstance(tensor := constant_tensor(value), RecastTensor)
         and tensor.nbytes > INLINE_BYTES
     }

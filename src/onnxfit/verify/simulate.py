@@ -7,15 +7,15 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.edit import following, interpose
-from onnxfit.graph.floats import FLOAT, NARROW, set_element_type, tensor_type, widen
+from onnxfit.graph.floats import FLOAT, FLOATS, NARROW, set_element_type, tensor_type, widen
 from onnxfit.graph.kinds import MOVERS, PRODUCTS
 from onnxfit.graph.products import sum_length
 from onnxfit.graph.scopes import all_values
 
 _HALF = ir.DataType.FLOAT16
+_TO = {dtype: ir.AttrInt64("to", int(dtype)) for dtype in FLOATS}
 _COMPILED_AWAY = frozenset({"Resize", "Upsample", "Range"})
 
 
@@ -42,7 +42,7 @@ def simulate(model: ir.Model, *, rounds_float32: bool = False, sums: bool = Fals
     widen(model)
     for value, dtype in rounded.items():
         if value.dtype == FLOAT:  # An opaque node's output is still really narrow.
-            _round(following(model, value, infer=False), value, dtype, _terms(value) if sums else 0)
+            _round(model, value, dtype, _terms(value) if sums else 0)
 
 
 def _terms(value: ir.Value) -> float:
@@ -50,9 +50,10 @@ def _terms(value: ir.Value) -> float:
     return sum_length(node) if node and node.op_type in PRODUCTS else 0
 
 
-def _round(b: Builder, value: ir.Value, dtype: ir.DataType, terms: float) -> None:
+def _round(model: ir.Model, value: ir.Value, dtype: ir.DataType, terms: float) -> None:
     def rounded(exact: ir.Value) -> ir.Value:
-        near = b.Cast(b.Cast(exact, to=dtype), to=FLOAT)
+        b = following(model, value, infer=False)
+        near = b.add("Cast", [b.add("Cast", [exact], _TO[dtype])], _TO[FLOAT])
         if terms <= 2:
             return near
         # On its way a sum has half of its last square, on average.

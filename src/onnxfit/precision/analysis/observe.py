@@ -33,8 +33,8 @@ _CHANNELS = (
     Channel("ReduceSum", 0.0),
     Channel("ReduceSum", 0, dtype=ir.DataType.INT64),
 )
-_SMALL, _MOST_KEPT = 1 << 17, 2.0**24
-"""In elements: of one value, and of all that are kept whole."""
+_SMALL = 1 << 16
+"""The most elements of a value that is kept whole. Up to 1,000 such are alive at once."""
 
 
 @dataclass(frozen=True)
@@ -143,13 +143,9 @@ def _is_integer_product(value: ir.Value) -> bool:
 def _small_values(
     graph: ir.Graph, largest_axes: Mapping[tuple[str, int], int]
 ) -> dict[ir.Value, None]:
-    """Return those that are cheaper to keep until the run ends than to add five nodes for."""
-    size, room, small = most_elements(graph, largest_axes), _MOST_KEPT, dict[ir.Value, None]()
-    sizes = [(size(v), v) for v in _choose(graph) if v.producer() and v.dtype == FLOAT]
-    for count, value in sorted((p for p in sizes if p[0] <= _SMALL), key=lambda pair: pair[0]):
-        if (room := room - count) >= 0:
-            small[value] = None
-    return small
+    """Return those that are cheaper to keep until their stage ends than to add five nodes for."""
+    size, made = most_elements(graph, largest_axes), (v for v in _choose(graph) if v.producer())
+    return dict.fromkeys(v for v in made if v.dtype == FLOAT and size(v) <= _SMALL)
 
 
 def _mark_branches(model: ir.Model) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,8 +26,10 @@ def version() -> str:
     return str(ort.__version__)
 
 
-def load(key: int, model: bytes, root: str, optimise: bool) -> dict[str, str]:
+def load(key: int, model: bytes, root: str, optimise: bool, most_threads: int) -> dict[str, str]:
     options = quiet_options()
+    if most_threads < (os.cpu_count() or 1):
+        options.intra_op_num_threads = most_threads
     options.add_session_config_entry(DATA_FOLDER, root)
     if not optimise:
         # Weights stay mapped, and the file's order casts each one only as it is needed.

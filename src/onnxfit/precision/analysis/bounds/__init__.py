@@ -65,7 +65,7 @@ class _Walk:
                 except (ValueError, IndexError):  # The graph's declared shapes do not fit together.
                     found = []
                 for value, bound in zip(node.outputs, found, strict=False):
-                    is_known = not (np.isnan(bound.low).any() or np.isnan(bound.high).any())
+                    is_known = not math.isnan(bound.peak)
                     if tensor_type(value) == FLOAT and is_known:
                         self.bounds[value] = (
                             bound.merged() if bound.low.size > MOST_ELEMENTS else bound
@@ -76,7 +76,7 @@ class _Walk:
             return None if value is None else self.bounds[value]
         tensor = constant_tensor(value)
         if tensor is not None and 0 < tensor.size <= MOST_ELEMENTS and tensor.dtype == FLOAT:
-            return Bound.between(tensor.numpy(), tensor.numpy())
+            return Bound.between(*[tensor.numpy()] * 2)
         if value in self._weights and tensor is not None and tensor.size:
             found = self._weights[value]
             return Bound.between(found.low, found.high)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -37,14 +37,16 @@ class Bound:
 
     @classmethod
     def between(cls, low: float | Array, high: float | Array) -> Bound:
-        ends = np.broadcast_arrays(np.asarray(low, float), np.asarray(high, float))
-        return cls(ends[0], ends[1])
+        low, high = np.asarray(low, float), np.asarray(high, float)
+        if low.shape != high.shape:
+            low, high = np.broadcast_arrays(low, high)
+        return cls(low, high)
 
     @property
     def magnitude(self) -> Array:
         return np.asarray(np.maximum(-self.low, self.high))
 
-    @property
+    @cached_property
     def peak(self) -> float:
         return float(self.magnitude.max(initial=0))
 
@@ -72,6 +74,8 @@ class Bound:
 
     def along(self, axis: int) -> Array:
         """Return the magnitudes by their place on one axis, as a vector of its size or of 1."""
+        if self.low.ndim <= 1 and axis == -1:
+            return self.magnitude.reshape(-1)
         others = (each for each in range(-self.low.ndim, 0) if each != axis)
         return self.merged(others).magnitude.reshape(-1)
 
@@ -95,7 +99,9 @@ def add(a: Bound, b: Bound) -> Bound:
 
 def multiply(a: Bound, b: Bound) -> Bound:
     # Zero times a finite number of any size is zero.
-    corners = [np.where(x * y == x * y, x * y, 0) for x in (a.low, a.high) for y in (b.low, b.high)]
+    corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+    if not math.isfinite(a.peak + b.peak):
+        corners = [np.where(np.isnan(each), 0, each) for each in corners]
     total = Bound.between(reduce(np.minimum, corners), reduce(np.maximum, corners))
     for ball, other in ((a.ball, b), (b.ball, a)):
         if ball is not None and (gain := _beside(ball, other)) is not None:
