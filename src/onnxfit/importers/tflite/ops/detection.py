@@ -128,7 +128,10 @@ def _best_classes(
 ) -> list[Value]:
     """Give each kept box ``per_box`` rows, one for each of its best classes."""
     filled = min(per_box, classes)
-    top, labels = b.node("TopK", b.Gather(scores, kept), [filled], outputs=2).outputs
+    # Older releases of ONNX Runtime crash on a TopK of no rows, so it gets a spare one.
+    rows = b.Gather(scores, b.Concat(kept, [0], axis=0))
+    ranked = b.node("TopK", rows, [filled], outputs=2).outputs
+    top, labels = (b.Slice(each, starts=[0], ends=[-1], axes=[0]) for each in ranked)
     corners = b.Unsqueeze(b.Gather(boxes, kept), axes=[1])
     if filled > 1:
         corners = b.Tile(corners, [1, filled, 1])
