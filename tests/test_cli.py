@@ -181,7 +181,7 @@ def test_names_need_not_fit_the_locale(tmp_path, encoding):
     assert (folder / "é_fp16.onnx_data").exists()
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")  # noqa: PTH110
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
 @pytest.mark.parametrize("streams", [">/dev/full", ">&-", ">/dev/full 2>/dev/full", "2>&-"])
 def test_the_status_says_whether_a_model_was_written_even_if_nothing_can_be_printed(
     tmp_path, streams

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, get_args
 
 from onnxfit.errors import UsageError
-from onnxfit.options import EVIDENCE_ORDER, Layout, Limits, Precision
+from onnxfit.options import EVIDENCE_ORDER, Layout, Limits, Precision, Weights
 from onnxfit.version import __version__
 
 MAPPINGS = ("shape", "sample_shape", "io", "state", "tolerance")
@@ -78,6 +78,13 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         "--precision",
         choices=get_args(Precision),
         help="the float type to compute in (default: keep)",
+    )
+    add("--weights", choices=get_args(Weights), help="the fewest bits to store a weight in")
+    add(
+        "--max-size",
+        type=_size,
+        metavar="SIZE",
+        help="with --weights: the most accurate result that is no larger, such as 100MB",
     )
     _target_options(parser)
     add = parser.add_argument_group("the result").add_argument

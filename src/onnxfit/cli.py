@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import json
 import os
@@ -161,10 +162,10 @@ def _say(text: str) -> None:
     _clear_progress()
     try:
         _print(text, sys.stdout)
-    except BrokenPipeError:  # The reader has gone, as `head` does.
-        pass
     except OSError as error:
-        raise OutputError(f"cannot write to standard output: {error.strerror}") from None
+        # The reader may have gone, as `head` does. Windows calls that an invalid argument.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):
+            raise OutputError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def _tell(text: str) -> None:

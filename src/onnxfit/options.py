@@ -14,6 +14,7 @@ from typing import Any, Literal, TypedDict, TypeVar, get_args
 from onnxfit.errors import UsageError
 
 Precision = Literal["keep", "fp16", "bf16", "fp32"]
+Weights = Literal["int8", "int4"]
 IoType = Literal["source", "float32", "narrow"]
 Layout = Literal["source", "nchw"]
 Evidence = Literal["none", "partial", "simulated", "compiled", "ran"]
@@ -42,6 +43,8 @@ class Keywords(TypedDict, total=False):
     """The keyword arguments of ``convert`` and ``check``, named after the command's flags."""
 
     precision: Precision | None
+    weights: Weights | None
+    max_size: int | None
     target: PathLike
     target_python: PathLike | None
     shape: Shapes
@@ -78,6 +81,8 @@ class Options:
     """Checked options, each in one form. In a mapping of globs the last match wins."""
 
     precision: Precision | None = None
+    weights: Weights | None = None
+    max_size: int | None = None
     target: PathLike = "generic"
     target_python: PathLike | None = None
     shape: Shapes = field(default_factory=dict)
@@ -130,6 +135,11 @@ class Options:
 
     def _validate(self) -> None:
         _one_of("--precision", [self.precision or "keep"], get_args(Precision))
+        _one_of("--weights", [self.weights or "int8"], get_args(Weights))
+        if self.max_size is not None:
+            _positive("--max-size", [self.max_size])
+            if not self.weights:
+                raise UsageError("--max-size goes with --weights int8 or int4")
         _one_of("--io", self.io.values(), get_args(IoType))
         _one_of("--layout", [self.layout], get_args(Layout))
         _one_of("--require", [self.require or "none"], EVIDENCE_ORDER)
@@ -169,7 +179,7 @@ def _check_form(name: str, value: Any) -> None:
     match name:
         case "target":
             form, fits = "one name or path", isinstance(value, str | os.PathLike)
-        case "precision" | "layout" | "require" | "signature" | "image":
+        case "precision" | "weights" | "layout" | "require" | "signature" | "image":
             form, fits = "a string", isinstance(value, str)
         case "keep_fp32" | "inputs" | "outputs":
             form, fits = "a string or a list of them", all_are(str, value)

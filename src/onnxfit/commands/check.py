@@ -20,7 +20,7 @@ from onnxfit.files.onnx_writer import WeightStore, write_onnx
 from onnxfit.graph.clone import clone
 from onnxfit.graph.floats import FLOATS, NARROW, narrow_compute_type, widen
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_values, fed_inputs
+from onnxfit.graph.scopes import all_nodes, all_values, fed_inputs
 from onnxfit.importers import read_source
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.options import Options, listing
@@ -29,12 +29,14 @@ from onnxfit.passes.legalize import misfits
 from onnxfit.precision.analysis.observe import Observations, observe
 from onnxfit.precision.overflow import find_overflows
 from onnxfit.precision.plan import Plan
+from onnxfit.precision.weights.find import stored_bits
 from onnxfit.report import records, words
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
 from onnxfit.runtimes.devices import Device, Refusal
 from onnxfit.targets import Profile, load_profile
 from onnxfit.verify.examine import Examination, Examiner, Stored
+from onnxfit.verify.loss import OTHER_TOOLS, LossExaminer
 from onnxfit.verify.trace import Tracer
 
 _MOST_WRONG_OUTPUTS = 3
@@ -133,14 +135,30 @@ def _compare(
     take_fixed_sizes(source.model, own.model)
     with job.explaining_limits(own.model):
         tolerance = job.default_tolerance(*types, job.device_type(profile))
+        loss = _loss_tolerance(own.model, source.model)
         source = replace(source, unrunnable={*source.unrunnable, *own.unrunnable})
-        standard = job.open_standard(source, changes, workspace, tolerance)
+        standard = job.open_standard(source, changes, workspace, max(tolerance, loss))
         examiner = Examiner(standard, profile, device, workspace.scratch)
+        if loss:
+            examiner = LossExaminer.alone(examiner)
         result = _run(result, own, given, examiner, workspace)
     altered = list(_altered_constants(own.model, source.model))
     if result.inputs.origin == "user":  # The user's samples have shown whether it matters.
         return replace(result, notes=[*result.notes, *(f"{each.cause}." for each in altered)])
     return replace(result, problems=[*result.problems, *altered])
+
+
+def _loss_tolerance(model: ir.Model, source: ir.Model) -> float:
+    """Return 0 unless the weights were quantised on the way from the source."""
+    bits = stored_bits(model)
+    if bits is None or bits >= (stored_bits(source) or 16):
+        return 0.0
+    rounds_activations = any(map(_quantizes, all_nodes(model.graph)))
+    return OTHER_TOOLS[4 if bits < 8 or rounds_activations else 8]
+
+
+def _quantizes(node: ir.Node) -> bool:
+    return node.op_type == "QuantizeLinear" or node.op_type.startswith("DynamicQuantize")
 
 
 def _altered_constants(model: ir.Model, source: ir.Model) -> Iterator[Problem]:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from onnxfit.commands import job
+from onnxfit.commands.compression import CompressingDrafts, TooLarge, compresses, ready_for_weights
 from onnxfit.commands.device import find_device, without_refused
 from onnxfit.commands.drafts import Drafts, Outcome
 from onnxfit.commands.preparation import Preparation, Prepared
 from onnxfit.errors import UsageError
 from onnxfit.files.destination import certain_side_files, choose_output
 from onnxfit.files.publication import Publication
-from onnxfit.graph.floats import NARROW, narrow_compute_type
+from onnxfit.graph.floats import narrow_compute_type
 from onnxfit.importers import read_source
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.options import EVIDENCE_ORDER, Options, PathLike
 from onnxfit.passes.prepare import choose_type
 from onnxfit.passes.simplify.passes import FOLD_AFFINE
+from onnxfit.precision.weights.support import Support
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
 from onnxfit.runtimes.devices import Refusal
@@ -46,22 +49,25 @@ def convert(
     beside = certain_side_files(destination, options.external_data)
     draft = publication.draft(destination, beside, is_named=output is not None)
     notes: list[str] = []
+    if options.weights:  # It raises if the target cannot read them.
+        Support(profile, options.weights, None, workspace.scratch).opset(options.opset)
     device = find_device(profile, workspace, notes, writes_ir=draft.suffix.lower() == ".xml")
 
     # 2. Read the source into one graph, and repair it. Weights stay in their file.
     options.progress("reading the source")
     source = read_source(given, workspace)
-    source_type, dtype = (
-        narrow_compute_type(source.model),
-        choose_type(source.model, options, profile),
-    )
-    narrow = dtype if dtype in NARROW else None
-    if options.keep_fp32 and not narrow:
-        raise UsageError("--keep-fp32 goes with --precision fp16 or bf16")
+    source_type = narrow_compute_type(source.model)
 
     # 3. Run the passes: move to the working opset, simplify, and fit the target.
     options.progress("simplifying")
-    preparation = Preparation(source, options, profile, dtype)
+    preparation = Preparation(source, options, profile, choose_type(source.model, options, profile))
+    if is_compressed := compresses(source, options):
+        preparation = ready_for_weights(preparation, workspace.scratch)
+    elif options.weights:
+        notes.append("The source is quantised already, so its weights are left as they are.")
+    dtype, narrow = preparation.dtype, preparation.narrow
+    if options.keep_fp32 and not (narrow or options.weights):
+        raise UsageError("--keep-fp32 goes with --precision fp16 or bf16, or with --weights")
     prepared = preparation.run()
 
     with job.explaining_limits(prepared.model):
@@ -74,8 +80,9 @@ def convert(
         else:
             job.check_unused_globs(prepared.model, options)
 
-        # 5. Plan a type for each node, write a draft, verify that file, and search if it is off.
-        drafts = Drafts(draft, options, profile, narrow, device)
+        # 5. Plan each weight's format and each node's type, write a draft, verify it, and search.
+        compressing = partial(CompressingDrafts, workspace=workspace, source=source)
+        drafts = (compressing if is_compressed else Drafts)(draft, options, profile, narrow, device)
         while True:
             try:
                 outcome = drafts.settle(prepared, examiner)
@@ -95,6 +102,12 @@ def convert(
         # 7. Say what was found, and let the files take their names.
         problems = outcome.problems or _too_little_evidence(outcome.found, options, notes)
         files = [] if problems else drafts.files
+        size = sum(file.stat().st_size for file in files)
+        if options.max_size and size > options.max_size:
+            raise TooLarge(options.max_size, size)
+        weights = drafts.records if isinstance(drafts, CompressingDrafts) else ()
+        if is_compressed and all(record.format == "float" for record in weights):
+            notes.append(f"No weight is stored in {options.weights}.")
         result = Result(
             ok=not problems,
             source=describe_source(given),
@@ -104,7 +117,8 @@ def convert(
             versions=job.versions(source, workspace, device),
             opset=prepared.model.opset_imports.get(""),
             source_bytes=job.stored_bytes(source_path, list(source.paths)),
-            result_bytes=sum(file.stat().st_size for file in files) or None,
+            result_bytes=size or None,
+            weights=weights,
             problems=problems,
             notes=[*_source_notes(source), *prepared.notes, *notes, *outcome.notes],
             **outcome.measurements(with_errors=options.report is not None),

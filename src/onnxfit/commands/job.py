@@ -124,6 +124,10 @@ def device_type(profile: Profile) -> ir.DataType | None:
 
 def label(options: Options, profile: Profile) -> str | None:
     """Return what a default name says of the result."""
+    return "_".join(filter(None, [_type_label(options, profile), options.weights])) or None
+
+
+def _type_label(options: Options, profile: Profile) -> str | None:
     if options.precision not in (None, "keep"):
         return options.precision
     if profile.rounds_float32:

@@ -13,6 +13,7 @@ from onnxfit.errors import RunnerError, UsageError
 from onnxfit.files.destination import is_ours, marked
 from onnxfit.files.onnx_writer import write_onnx
 from onnxfit.graph.clone import clone
+from onnxfit.graph.floats import NARROW
 from onnxfit.importers.source import Source
 from onnxfit.options import Options
 from onnxfit.passes.interface import Interface, set_interface
@@ -41,6 +42,10 @@ class Preparation:
     options: Options
     profile: Profile
     dtype: ir.DataType | None
+
+    @property
+    def narrow(self) -> ir.DataType | None:
+        return self.dtype if self.dtype in NARROW else None
 
     def run(self) -> Prepared:
         """Edit the source's own graph."""

@@ -20,12 +20,13 @@ from onnxfit.passes.rewrite import kind
 from onnxfit.precision.analysis.ranges import limits_of
 from onnxfit.precision.plan import Plan
 from onnxfit.precision.slots import WIDE, takes_any_float
+from onnxfit.precision.weights.packing import pack, rounded_values
 
 
 def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType]) -> ir.Model:
     """Return a clone that shares the weights. Values keep their names, whatever their new types."""
     graph = baseline.graph
-    if not (plan.narrow or plan.stored) and all(
+    if not (plan.narrow or plan.stored or rounded_values(baseline)) and all(
         ports.get(name_of(port), port.dtype) == port.dtype
         for port in (*graph.inputs, *graph.outputs)
     ):
@@ -47,6 +48,7 @@ def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType])
             replace_node(model, node, node.inputs[0])
     equalize_ranks(model)
     remove_unused(model)
+    pack(model)
     return model
 
 

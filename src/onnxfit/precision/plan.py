@@ -68,7 +68,7 @@ class Planner:
         self.survey, self.dtype, self.profile = survey, dtype, profile
         self.limits, self.slots = limits_of(dtype), dict[ir.Node, Slots]()
         self._narrow_ends = {name for name, each in io_types.items() if each == dtype}
-        self._kept = _chosen(survey.nodes, keep_fp32)
+        self._kept = kept_nodes(survey.nodes, keep_fp32)
         self._attention = [] if profile.rounds_float32 else find_attention(survey.model)
         survey.find_provable(self.limits)
         self._apply_rules()
@@ -260,7 +260,8 @@ def _has_floats(node: ir.Node) -> bool:
     return any(value is not None and value.dtype == FLOAT for value in (*reads, *node.outputs))
 
 
-def _chosen(nodes: Sequence[ir.Node], globs: Sequence[str]) -> list[ir.Node]:
+def kept_nodes(nodes: Sequence[ir.Node], globs: Sequence[str]) -> list[ir.Node]:
+    """Return those that ``--keep-fp32`` names."""
     names = dict.fromkeys([*(node.op_type for node in nodes), *map(name_of, nodes)])
     wanted = {name for glob in globs for name in matching("--keep-fp32", glob, names)}
     return [node for node in nodes if node.op_type in wanted or node.name in wanted]

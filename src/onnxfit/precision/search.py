@@ -121,7 +121,9 @@ class Search:
         if (worst.sample, narrow_sums) in self._blamed:
             return
         self._blamed.add((worst.sample, narrow_sums))
-        seeds = _seeds(verdict, [each for each in strains(verdict) if each.sample is worst.sample])
+        seeds = seeds_for(
+            verdict, [each for each in strains(verdict) if each.sample is worst.sample]
+        )
         planner, blames = self._planner, list[Blame]()
         try:
             blames = blame_roundings(
@@ -137,7 +139,7 @@ class Search:
         self._ranking.add(blames, trial.widened, min(worst.amount, _BROKEN) ** 2)
 
 
-def _seeds(verdict: Verdict, found: Sequence[Strain]) -> Mapping[str, Seed]:
+def seeds_for(verdict: Verdict, found: Sequence[Strain]) -> Mapping[str, Seed]:
     """Start from the outputs that lack their margin, and from what enters their decisions."""
     harness, seeds = verdict.harness, {}
     types = {port.name: port.dtype for port in harness.baseline.graph.outputs}

@@ -13,6 +13,8 @@ from onnxfit.report.plots import error_plot, range_plot
 from onnxfit.report.result import Result
 from onnxfit.report.terminal import facts
 
+_WEIGHT_HEADINGS = ("Weight", "Format", "Elements", "Error in its layer", "Rule", "Reason")
+
 
 def write_page(result: Result, path: Path) -> None:
     write_text(path, render_page(result))
@@ -34,6 +36,7 @@ def render_page(result: Result) -> str:
         range_plot=range_plot(result.nodes, result.precision),
         error_plot=error_plot(result.nodes, tolerance),
         nodes=_nodes(result),
+        weights=_weights(result),
         command=_text(result.command),
         versions=_text(", ".join(f"{name} {number}" for name, number in result.versions.items())),
     )
@@ -67,6 +70,23 @@ def _nodes(result: Result) -> str:
         )
         for node in result.nodes
     )
+
+
+def _weights(result: Result) -> str:
+    headings = "".join(f"<th>{each}</th>" for each in _WEIGHT_HEADINGS)
+    rows = _rows(
+        (
+            record.name,
+            record.format,
+            f"{record.elements:,}",
+            "" if record.error is None else words.error(record.error),
+            record.rule,
+            record.reason,
+        )
+        for record in result.weights
+    )
+    table = f'<table id="weights"><thead><tr>{headings}</tr></thead><tbody>{rows}</tbody></table>'
+    return f'<h2>Weights</h2><div class="scroll">{table}</div>' if rows else ""
 
 
 def _rows(rows: Iterable[Sequence[str]]) -> str:

@@ -8,13 +8,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.floats import FLOATS
 from onnxfit.graph.names import name_of
-from onnxfit.graph.scopes import all_nodes
+from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.precision.analysis.observe import Observations
 from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.plan import Plan
-from onnxfit.report.result import Inputs, NodeRecord, OutputRecord
+from onnxfit.precision.weights.candidates import Candidate
+from onnxfit.precision.weights.find import FEWEST_ELEMENTS, Weight
+from onnxfit.precision.weights.ladder import Choice
+from onnxfit.report.result import Inputs, NodeRecord, OutputRecord, WeightRecord
 from onnxfit.samples.state import cache_outputs
 from onnxfit.verify.compare import Check
 from onnxfit.verify.examine import Examination
@@ -45,7 +49,7 @@ def output_records(verdicts: Sequence[Verdict]) -> list[OutputRecord]:
             tokens.divergence if tokens.count else None,
         )
         # What a user would measure comes first.
-        for verdict in sorted(verdicts, key=lambda verdict: verdict.harness.unrounds)
+        for verdict in sorted(verdicts, key=lambda each: (each.harness.unrounds, not each.is_loose))
         for name, finding in verdict.findings.items()
     ]
 
@@ -99,3 +103,38 @@ def node_records(
             )
         )
     return records
+
+
+def weight_records(
+    model: ir.Model,
+    candidates: Mapping[Weight, Sequence[Candidate]],
+    choice: Choice,
+    has_budget: bool,
+) -> list[WeightRecord]:
+    """Describe each large float matrix of a model, with the reason for its format."""
+    records = {
+        value: WeightRecord(name_of(value), "float", size, "no-format", _no_format(value))
+        for value in all_values(model.graph)
+        if (tensor := constant_tensor(value)) is not None and tensor.dtype in FLOATS
+        if len(tensor.shape) > 1 and (size := tensor.size) >= FEWEST_ELEMENTS
+    }
+    for weight, chosen in choice.items():
+        rule, reason = "fewest-bits", "these are the fewest bits that are allowed and can be read"
+        if chosen is not candidates[weight][0]:
+            rule, reason = "weight-accuracy", "fewer bits here cost too much accuracy"
+            if has_budget:
+                rule, reason = "spare-size", "the bytes left in --max-size buy most accuracy here"
+        records[weight.value] = WeightRecord(
+            name_of(weight.value),
+            chosen.tensor.format.name if chosen else "float",
+            weight.tensor.size,
+            rule,
+            reason,
+            math.sqrt(chosen.relative_error) if chosen else None,
+        )
+    return list(records.values())
+
+
+def _no_format(value: ir.Value) -> str:
+    readers = sorted({node.op_type for node in value.consumers()})
+    return f"it is kept exact, or no format suits its shape and readers ({', '.join(readers)})"

@@ -71,6 +71,20 @@ class NodeRecord:
 
 
 @dataclass(frozen=True)
+class WeightRecord:
+    """A weight that ``--weights`` weighed up."""
+
+    name: str
+    format: str
+    """``int4``, ``int8`` or ``float``."""
+    elements: int
+    rule: str
+    reason: str
+    error: float | None = None
+    """The relative error that its rounding gives its own layer's results."""
+
+
+@dataclass(frozen=True)
 class Inputs:
     """What the model was run on."""
 
@@ -122,6 +136,7 @@ class Result:
     outputs: Sequence[OutputRecord] = ()
     inputs: Inputs = Inputs()
     nodes: Sequence[NodeRecord] = field(default=(), repr=False)
+    weights: Sequence[WeightRecord] = field(default=(), repr=False)
     problems: Sequence[Problem] = ()
     notes: Sequence[str] = ()
     model: onnx.ModelProto | None = field(default=None, repr=False)

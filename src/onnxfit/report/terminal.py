@@ -29,7 +29,8 @@ def summarise_check(result: Result) -> str:
 
 def facts(result: Result) -> list[tuple[str, str]]:
     """Return the summary as lines under labels. A label that repeats is given once."""
-    rows = [*_problems(result.problems), *_gains(result), *_wide(result), *_evidence(result)]
+    rows = [*_problems(result.problems), *_loss(result), *_gains(result), *_weights(result)]
+    rows += [*_wide(result), *_evidence(result)]
     labels = ["", *(label for label, _ in rows)]
     return [(label * (label != labels[index]), text) for index, (label, text) in enumerate(rows)]
 
@@ -37,6 +38,26 @@ def facts(result: Result) -> list[tuple[str, str]]:
 def _table(heading: str, rows: Sequence[tuple[str, str]]) -> str:
     lines = [heading, *(f"  {label:<10}{text}" for label, text in rows)]
     return "\n".join(map(words.printable, lines))
+
+
+def _loss(result: Result) -> Iterator[tuple[str, str]]:
+    if result.ok and any(record.format != "float" for record in result.weights):
+        main = [record for record in result.outputs if not record.is_state] or result.outputs
+        if worst := max(main, key=_badness, default=None):
+            yield "loss", f"{worst.name}: {words.output_line(worst)}"
+        else:
+            yield "loss", "not measured"
+
+
+def _weights(result: Result) -> Iterator[tuple[str, str]]:
+    groups: dict[tuple[str, str], list[int]] = {}
+    for record in result.weights:
+        reason = f"{words.unmeasured(record.reason)} [{record.rule}]"
+        groups.setdefault((record.format, reason), []).append(record.elements)
+    total = sum(record.elements for record in result.weights)
+    for (format, reason), sizes in sorted(groups.items(), key=lambda group: -sum(group[1])):
+        share = f"{sum(sizes) / total:.1%} in {format}"
+        yield "weights", f"{share} ({words.count(len(sizes), 'tensor')}): {reason}"
 
 
 def _gains(result: Result) -> Iterator[tuple[str, str]]:
@@ -86,10 +107,11 @@ def _evidence(result: Result) -> Iterator[tuple[str, str]]:
     main = sum(not record.is_state for record in worst)
     shown = worst[: min(main + 1, _MOST_OUTPUTS)]
     for record in shown:
-        yield "output", f"{record.name}: {words.output_line(record)}"
+        line = f"{record.name}: {words.output_line(record)}"
+        yield from [("output", line)] if ("loss", line) not in _loss(result) else ()
         # A quantised model's direct error says little without the tight check beside it.
         tight = min(runs[record.name], key=lambda other: other.tolerance)
-        if record.ok and tight.tolerance < record.tolerance:
+        if record.ok and tight.tolerance < record.tolerance and not record.is_state:
             yield "output", f"{record.name}: {words.output_line(tight)}"
     if rest := worst[len(shown) :]:
         other = max(rest, key=_badness)

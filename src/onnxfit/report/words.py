@@ -27,8 +27,9 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def size(count: int) -> str:
+def size(count: int, *, upwards: bool = False) -> str:
     unit = min(int(math.log10(max(count, 1)) // 3), 3)
+    count += -count % (1000**unit // 10 or 1) if upwards else 0
     return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB')[unit]}"
 
 
@@ -43,14 +44,26 @@ def error(value: float) -> str:
 def output_line(record: OutputRecord) -> str:
     """Lead with the check that failed. Otherwise, lead with what a user would measure."""
     plain = f"error {error(record.error)}"
-    if not record.ok and (record.measure != "error" or record.measured != record.error):
+    if not record.ok and math.isinf(record.measured):
+        what = "its shape or its finite elements differ"
+        parts = [
+            f"{record.measure} is not comparable, on {record.run} with {record.sample}: {what}"
+        ]
+    elif not record.ok and (record.measure != "error" or record.measured != record.error):
         allowed = f"{error(record.measured)} of {record.allowed:.2g} allowed"
         parts = [f"{record.measure} is {allowed}, on {record.run} with {record.sample}", plain]
     elif record.ok and not record.error <= record.tolerance < math.inf:
         parts = [f"{plain}, on {record.run}"]
     else:
         parts = [f"{plain} of {record.tolerance:.2g} allowed, on {record.run}"]
-    if record.token_agreement is not None and record.divergence is not None:
+    if record.ok and record.measure == "divergence" and record.token_agreement is not None:
+        limit = f" of {record.allowed:.2g} allowed" if record.allowed < math.inf else ""
+        parts = [f"divergence {record.measured:.2g}{limit}, on {record.run}"]
+        parts += [
+            f"over {count(record.tokens, 'token')}, top-1 {record.token_agreement:.1%}",
+            plain,
+        ]
+    elif record.token_agreement is not None and record.divergence is not None:
         parts.append(
             f"over {count(record.tokens, 'token')}, top-1 {record.token_agreement:.1%}"
             f" and divergence {record.divergence:.2g}"
@@ -71,11 +84,15 @@ def inputs_line(inputs: Inputs) -> str:
     return f"{line}; ranges also cover {listing(inputs.probes)}" if inputs.probes else line
 
 
+def unmeasured(reason: str) -> str:
+    return _MEASURED.sub("", reason)
+
+
 def wide_reasons(nodes: Sequence[NodeRecord]) -> list[tuple[str, Counter[str]]]:
     """Group the float32 nodes by reason, the commonest first. Measured figures are left out."""
     groups: dict[str, Counter[str]] = {}
     for node in nodes:
         if node.dtype == "float32" and node.reason:
-            reason = f"{_MEASURED.sub('', node.reason)} [{node.rule}]"
+            reason = f"{unmeasured(node.reason)} [{node.rule}]"
             groups.setdefault(reason, Counter())[node.op_type] += 1
     return sorted(groups.items(), key=lambda group: -group[1].total())

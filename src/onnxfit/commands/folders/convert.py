@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from onnxfit.commands import job as steps
+from onnxfit.commands.compression import TooLarge, least_size
 from onnxfit.commands.convert import convert
 from onnxfit.commands.folders import transformers_js
 from onnxfit.commands.folders.contents import Contents
@@ -17,7 +18,7 @@ from onnxfit.commands.sampling import Job
 from onnxfit.errors import UsageError, VerificationError
 from onnxfit.files.destination import choose_folder, is_ours
 from onnxfit.files.publication import Publication
-from onnxfit.options import PathLike, listing
+from onnxfit.options import Options, PathLike, listing
 from onnxfit.report.command import command_line
 from onnxfit.report.together import FolderResult
 from onnxfit.targets import load_profile
@@ -46,12 +47,15 @@ def convert_folder(
     publication.copy_later(folder, copies, contents.links)
 
     # 2. Convert and verify each model.
+    budget = _Budget(job, [root / source for source in names], members.options)
     for source, name in names.items():
-        options, is_named = members.options, transformers_js.is_in_layout(root / source)
+        options = replace(members.options, max_size=budget.share())
+        is_named = transformers_js.is_in_layout(root / source)
         if is_named:
             options = transformers_js.as_configured(options, root / source, name, dtype.name)
         work = partial(convert, root / source, folder / name, publication=publication)
         result = members.run(source, [root / source], options, work)
+        budget.spend(result.result_bytes)
         if is_named and result.files:
             more = transformers_js.data_file_notes(root / source, result.files)
             members.results[source] = replace(result, notes=[*result.notes, *more])
@@ -66,6 +70,24 @@ def convert_folder(
     copied = publication.copy()
     files = [file for model in total.models for file in model.files]
     return replace(total, folder=folder, files=files, copied=copied)
+
+
+class _Budget:
+    """``--max-size`` is for the models together. Each has a share by its least size."""
+
+    def __init__(self, job: Job, models: Sequence[Path], options: Options) -> None:
+        self._left, self._least = options.max_size, [1] * len(models)
+        if self._left and len(models) > 1:
+            self._least = [least_size(path, replace(job, options=options)) for path in models]
+            if sum(self._least) > self._left:
+                raise TooLarge(self._left, sum(self._least))
+
+    def share(self) -> int | None:
+        return self._left and self._left * self._least[0] // sum(self._least)
+
+    def spend(self, size: int | None) -> None:
+        self._left = self._left and self._left - (size or self.share() or 0)
+        del self._least[0]
 
 
 def _result_names(contents: Contents, suffix: str) -> dict[Path, Path]:

@@ -22,6 +22,8 @@ DTYPES: Mapping[tuple[str, str | None], Dtype] = {
     ("fp32", None): Dtype("fp32", ""),
     ("fp16", None): Dtype("fp16", "_fp16"),
     ("bf16", None): Dtype(None, "_bf16"),
+    ("bf16", "int8"): Dtype(None, "_q8bf16"),
+    ("bf16", "int4"): Dtype(None, "_q4bf16"),
     ("fp32", "int8"): Dtype("q8", "_quantized"),
     ("fp16", "int8"): Dtype("q8", "_quantized"),
     ("fp32", "int4"): Dtype("q4", "_q4"),
@@ -30,13 +32,13 @@ DTYPES: Mapping[tuple[str, str | None], Dtype] = {
 """By the precision, and by the fewest bits that a weight may have."""
 
 # Those of transformers.js, and those that Optimum and Sentence Transformers put beside them.
-_VARIANT = re.compile(r"_(b?fp?16|quantized|u?int8|bnb4|q[1248](f16)?|O[1-4]|qu?int8_\w+)$")
+_VARIANT = re.compile(r"_(b?fp?16|quantized|u?int8|bnb4|q[1248](b?f16)?|O[1-4]|qu?int8_\w+)$")
 _ONE_FILE = 1 << 62
 
 
 def dtype_of(options: Options) -> Dtype:
     precision = "fp32" if options.precision in (None, "keep") else options.precision
-    return DTYPES[precision, None]
+    return DTYPES[precision, options.weights]
 
 
 def named(model: Path) -> str | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ from onnxfit.precision.sensitivity.gradients import (
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples import Sample
 from onnxfit.samples.state import next_feed
-from onnxfit.verify.harness import Harness
+from onnxfit.verify.harness import Harness, Subject
 from onnxfit.verify.instrument import expose
 
 _FLAT = MEASURERS | ROUNDERS | {"Sign", "Hardmax", "RandomNormalLike", "RandomUniformLike"}
@@ -41,15 +42,19 @@ class Seed(NamedTuple):
 
     weight: float
     is_centred: bool = False
+    is_distribution: bool = False
+    """Whether it holds logits, whose error counts as the divergence that it causes."""
 
 
 class Backward:
     """Builds the gradients, node by node from the last, for a caller to take readings from."""
 
-    def __init__(self, harness: Harness, sample: Sample) -> None:
+    def __init__(self, harness: Harness, given: Sample | Sequence[Feed]) -> None:
+        """Of a sample it takes the last step."""
         self._harness, self._subject = harness, harness.on_cpu(harness.baseline, "the gradients")
         self.model = harness.copy_of(self._subject)
-        self._feed = self._follow_branches(sample)
+        feeds = [self._last_feed(given)] if isinstance(given, Sample) else given
+        self._feeds = follow_branches(harness, self._subject, self.model, feeds)
         if self.model.opset_imports[""] < GRADIENT_OPSET:
             move_to_opset(self.model, GRADIENT_OPSET)
         self.model.ir_version = max(self.model.ir_version, 8)
@@ -61,7 +66,7 @@ class Backward:
         """Yield each of these values with its first gradient."""
         b = self.builder
         for value in [v for v in defined_values(self.model.graph) if v.name in seeds]:
-            weight, is_centred = seeds[name_of(value)]
+            weight, is_centred, is_distribution = seeds[name_of(value)]
             is_finite = b.Less(b.Abs(value), 1e30)
             size, direction = (
                 b.Where(is_finite, v, np.float32(0)) for v in (value, noise(b, value))
@@ -71,6 +76,10 @@ class Backward:
             first = b.Mul(
                 direction, b.Div(np.float32(weight), b.Sqrt(b.Add(squares(b, size), 1e-30)))
             )
+            if is_distribution:  # Noise whose covariance is the divergence's curvature.
+                odds = b.Softmax(value, axis=-1)
+                drawn = b.Mul(b.Sqrt(odds), direction)
+                first = b.Sub(drawn, b.Mul(odds, b.ReduceSum(drawn, axes=[-1])))
             self._parts.setdefault(value, []).append(first)
             yield value, first
 
@@ -99,39 +108,49 @@ class Backward:
 
     def run(self, readings: ir.Value, times: int) -> Array:
         """Return the mean of a vector over several runs, each of which draws other noise."""
-        graph = self.model.graph
+        graph, feeds = self.model.graph, itertools.islice(itertools.cycle(self._feeds), times)
         graph.outputs.clear()
         graph.outputs.append(readings)
         remove_unused(self.model)
         # A random model is otherwise loaded anew for each run, to repeat its draws.
         with replace(self._harness, is_random=False).open(self._subject, self.model) as player:
-            runs = [next(player.play([self._feed]))[name_of(readings)] for _ in range(times)]
+            runs = [next(player.play([feed]))[name_of(readings)] for feed in feeds]
         return np.asarray(np.nan_to_num(np.array(runs, float), posinf=1e30).mean(0))
 
-    def _follow_branches(self, sample: Sample) -> Feed:
-        """Put each If's taken branch in its place. Return the last step's feed, with its state."""
+    def _last_feed(self, sample: Sample) -> Feed:
+        """Return it with the state that the steps before it leave."""
         harness, steps = self._harness, sample.steps()
         feed = steps[0]
         if len(steps) > 1:
             with harness.open(self._subject) as player:
                 for step, outputs in zip(steps[1:], player.play(steps), strict=False):
                     feed = next_feed(step, feed, outputs, harness.state)
-        while choices := [node for node in self.model.graph if node.op_type == "If"]:
-            own, asked = list(self.model.graph.outputs), enumerate(choices)
-            flags = [
-                expose(self.model, node.inputs[0], f"branch {at}")
-                for at, node in asked
-                if node.inputs[0]
-            ]
-            with harness.open(self._subject, clone(self.model)) as player:
-                taken = next(player.play([feed]))
-            self.model.graph.outputs.clear()
-            self.model.graph.outputs.extend(own)
-            for node, flag in zip(choices, flags, strict=True):
-                key = "then_branch" if taken[name_of(flag)].all() else "else_branch"
-                inline(self.model, node, node.attributes[key].value)
-            remove_unused(self.model)
         return feed
+
+
+def follow_branches(
+    harness: Harness, subject: Subject, model: ir.Model, feeds: Sequence[Feed]
+) -> Sequence[Feed]:
+    """Put the branches that the first feed takes in their Ifs' places. Return the feeds that do."""
+    while choices := [node for node in model.graph if node.op_type == "If"]:
+        own = list(model.graph.outputs)
+        model.graph.outputs.clear()
+        flags = [
+            name_of(expose(model, node.inputs[0], f"branch {at}"))
+            for at, node in enumerate(choices)
+            if node.inputs[0]
+        ]
+        remove_unused(asking := clone(model))
+        with harness.open(subject, asking) as player:
+            runs = (next(player.play([feed])) for feed in feeds)
+            taken = [[bool(run[flag].all()) for flag in flags] for run in runs]
+        feeds = [feed for feed, path in zip(feeds, taken, strict=True) if path == taken[0]]
+        model.graph.outputs.clear()
+        model.graph.outputs.extend(own)
+        for node, is_true in zip(choices, taken[0], strict=True):
+            inline(model, node, node.attributes["then_branch" if is_true else "else_branch"].value)
+        remove_unused(model)
+    return feeds
 
 
 def _is_computed(value: ir.Value | None) -> bool:
