@@ -80,12 +80,13 @@ class Support:
             layouts.append(Layout.VENDOR)
         # ONNX Runtime's CPU provider dequantises anew on each run, unless that fuses with a MatMul.
         gains = Use.LOOKUP in uses or (profile.prefers_float32 and Use.PRODUCT not in uses)
-        if gains and (bits == 8 or (is_whole and Use.PRODUCT not in uses)):
+        may_move = "int8-constants" not in profile.workarounds
+        if gains and may_move and (bits == 8 or (is_whole and Use.PRODUCT not in uses)):
             layouts.append(Layout.ARITHMETIC)
         if bits == 8 or Use.LOOKUP not in uses:
             layouts.append(Layout.DEQUANTIZE)
         types = [_HALF, FLOAT] if self.narrow == _HALF else [FLOAT]
-        copies = [True, False] if Use.PRODUCT in uses else [False]
+        copies = [True, False] if Use.PRODUCT in uses and may_move else [False]
         for layout, dtype, is_copied in itertools.product(layouts, types, copies):
             plain = Format(bits, _BLOCK, False, dtype, layout, profile.prefers_float32, is_copied)
             if bits == 8:
