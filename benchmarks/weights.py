@@ -1,7 +1,7 @@
 """--weights beside ONNX Runtime's quantisers: python -m benchmarks.weights FOLDER.
 
-The folder gets the public models, as Xenova and Hugging Face publish them in ONNX. Every error is
-measured here, on inputs that no converter saw. A ratio above 1 is in onnxfit's favour.
+The folder gets Optimum's exports of public models. Every error is measured here, on inputs that no
+converter saw. A ratio above 1 is in onnxfit's favour.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import os
 import pydoc_data.topics
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,17 +21,19 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "
 import numpy as np
 import onnxruntime as ort
 import skimage
-from huggingface_hub import hf_hub_download
+import soundfile
+from scipy.signal import resample_poly
 from tokenizers import Tokenizer
+from transformers import WhisperFeatureExtractor
 
 from benchmarks.__main__ import table
 from benchmarks.measure import watch
 
-REPOSITORIES = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "minilm": "Xenova/all-MiniLM-L6-v2",
-    "resnet50": "Xenova/resnet-50",
-    "whisper": "Xenova/whisper-tiny",
+EXPORTS = {
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct",),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "--library-name", "transformers"),
+    "resnet50": ("microsoft/resnet-50",),
+    "whisper": ("openai/whisper-tiny",),
 }
 TEXTS = [pydoc_data.topics.topics[name] for name in ("types", "execmodel", "import", "lambda")]
 PICTURES = ("astronaut", "coffee", "rocket", "chelsea")
@@ -56,12 +59,11 @@ Feed = dict[str, np.ndarray]
 Row = dict[str, str | float]
 
 
-def fetch(folder: Path, model: str, file: str) -> Path:
-    """A file that is there already, at either level, is taken as it is."""
-    found = (path for path in (folder / model / Path(file).name,) if path.exists())
-    return next(found, None) or Path(
-        hf_hub_download(REPOSITORIES[model], file, local_dir=folder / model)
-    )
+def exported(folder: Path, model: str, file: str = "model.onnx") -> Path:
+    if not (folder / model).exists():
+        export = [sys.executable, "-m", "optimum.exporters.onnx", "-m", *EXPORTS[model]]
+        subprocess.run([*export, folder / model], check=True)
+    return folder / model / file
 
 
 def session(path: Path) -> ort.InferenceSession:
@@ -82,7 +84,7 @@ def run(model: ort.InferenceSession, given: Feed) -> np.ndarray:
 
 
 def texts(folder: Path, model: str, length: int) -> list[Feed]:
-    tokenizer = Tokenizer.from_file(str(fetch(folder, model, "tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(exported(folder, model, "tokenizer.json")))
     tokenizer.no_padding()
     rows = (np.array([tokenizer.encode(text).ids[:length]]) for text in TEXTS)
     return [
@@ -103,12 +105,9 @@ def pictures() -> list[Feed]:
 
 
 def speech(sounds: list[Path]) -> list[Feed]:
-    import soundfile
-    from transformers import WhisperFeatureExtractor
-
-    read = (soundfile.read(path, dtype="float32") for path in sounds)
+    waves = (resample_poly(wave, 16000, rate) for wave, rate in map(soundfile.read, sounds))
     extract = WhisperFeatureExtractor()
-    return [dict(extract(wave, sampling_rate=rate, return_tensors="np")) for wave, rate in read]
+    return [dict(extract(wave, sampling_rate=16000, return_tensors="np")) for wave in waves]
 
 
 def transcribed(decoder: ort.InferenceSession, states: np.ndarray) -> Feed:
@@ -126,12 +125,12 @@ def convert(source: Path, output: Path, *flags: str) -> str:
 
 def int8(folder: Path, sounds: list[Path], scratch: Path) -> Iterator[Row]:
     jobs = {
-        "MiniLM": (fetch(folder, "minilm", "onnx/model.onnx"), texts(folder, "minilm", 128)),
-        "ResNet-50": (fetch(folder, "resnet50", "onnx/model.onnx"), pictures()),
+        "MiniLM": (exported(folder, "minilm"), texts(folder, "minilm", 128)),
+        "ResNet-50": (exported(folder, "resnet50"), pictures()),
     }
     if sounds:
         encoder, decoder = (
-            fetch(folder, "whisper", f"onnx/{name}_model.onnx") for name in ("encoder", "decoder")
+            exported(folder, "whisper", f"{name}_model.onnx") for name in ("encoder", "decoder")
         )
         heard, reader = speech(sounds), session(decoder)
         written = [transcribed(reader, run(session(encoder), feed)) for feed in heard]
@@ -161,7 +160,7 @@ def int8(folder: Path, sounds: list[Path], scratch: Path) -> Iterator[Row]:
 
 
 def int4(folder: Path, scratch: Path) -> Iterator[Row]:
-    source, feeds = fetch(folder, "smollm2", "onnx/model.onnx"), texts(folder, "smollm2", 192)
+    source, feeds = exported(folder, "smollm2"), texts(folder, "smollm2", 192)
     ours, theirs = scratch / "ours.onnx", scratch / "theirs.onnx"
     cost = watch([sys.executable, "-c", _INT4, source, theirs])
     flags = "--precision", "fp16", "--weights", "int4"
@@ -193,7 +192,9 @@ def int4(folder: Path, scratch: Path) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.weights", description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--speech", type=Path, nargs="*", default=[], help="16 kHz, for Whisper")
+    parser.add_argument(
+        "--speech", type=Path, nargs="*", default=[], help="mono files, for Whisper"
+    )
     parser.add_argument("--only", choices=("int8", "int4"))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -128,7 +128,7 @@ def _grid(part: Array, format: Format, weights: Array) -> tuple[Array, Array]:
 def _storable(scales: Array, format: Format) -> Array:
     """A device may flush a scale below the normal numbers, and its whole block with it."""
     limits = np.finfo(format.scale_type.numpy())
-    stored: Array = np.clip(scales, limits.tiny, limits.max).astype(limits.dtype)
+    stored: Array = np.clip(scales, max(limits.tiny, 1e-20), limits.max).astype(limits.dtype)
     return stored.astype(np.float32)
 
 
