@@ -32,6 +32,7 @@ def problems(tolerance=None, **changes):
 
 def test_logits_may_move_together_but_not_apart():
     assert not problems(offset=np.zeros(64, np.float32))
+    assert "logits" in problems({"logits": 0.5}, offset=np.zeros(64, np.float32))
     assert "divergence" in problems(offset=50 + normal(64, std=1.5))
 
 

@@ -42,7 +42,7 @@ def judge_loss(harness: Harness, subject: Subject) -> Verdict:
         if name in caches and findings.keys() - caches:
             finding.tolerance = math.inf  # It is judged by the outputs that are computed from it.
         tolerance, tokens = finding.tolerance, finding.next_token
-        if tokens.count or math.isinf(tolerance):
+        if (tokens.count and name not in harness.tolerances) or math.isinf(tolerance):
             finding.by_sample.clear()
             if math.isinf(finding.measure.error) and name not in harness.decisions.decided:
                 finding.add([Check("error", math.inf, 1.0)], first)

@@ -56,7 +56,7 @@ class FormatSearch:
         worst = max(found := list(strains(verdict)), key=lambda each: each.amount, default=None)
         if worst is None:
             return 0.0
-        is_text = worst.output == harness.logits  # Its divergence is a mean over every sample.
+        is_text = worst.check.name == "divergence"  # That is a mean of squares, over every sample.
         strain = worst.amount**0.5 if is_text else worst.amount
         if strain > 1 and (cause := (worst.sample, worst.check.name)) not in self._blamed:
             self._blamed.add(cause)
