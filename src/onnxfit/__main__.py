@@ -14,7 +14,9 @@ def start() -> int:
 
     try:
         from onnxfit.cli import program  # Late, so that Ctrl-C meanwhile prints no traceback.
+        from onnxfit.startup import keep_freed_memory
 
+        keep_freed_memory()
         return program()
     except KeyboardInterrupt:
         return INTERRUPTED

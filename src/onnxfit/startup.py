@@ -13,6 +13,13 @@ from types import ModuleType
 from typing import Any
 
 _ALLOCATIONS_PER_COLLECTION = 200_000
+_MALLOC = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
+    "MALLOC_ARENA_MAX": (-8, 1),
+}
+KEEPING_FREED_MEMORY = {name: str(value) for name, (_, value) in _MALLOC.items()}
+"""What ``keep_freed_memory`` does, as a child's environment."""
 
 owns_process = False
 """Set by the command, where no one else's code runs."""
@@ -30,6 +37,16 @@ def child_environment() -> dict[str, str]:
 def find_program(name: str | os.PathLike[str]) -> str:
     """Find a program as a shell does. Windows itself looks beside our own python.exe first."""
     return shutil.which(name := os.fspath(name)) or name
+
+
+def keep_freed_memory() -> None:
+    """Have glibc use large arrays' memory again. Fresh pages cost more than most work on them."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # musl has none.
+            for number, value in _MALLOC.values():
+                mallopt(number, value)
 
 
 def import_onnx_ir() -> None:

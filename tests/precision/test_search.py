@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import onnxfit
+from onnxfit.precision import search
 from tests.support import dense_model, node_types, normal, proto, relative_error, run, run_in_numpy
 
 
@@ -37,6 +38,7 @@ def test_a_tolerance_that_only_float32_meets_writes_nothing(tmp_path):
         onnxfit.convert(dense_model(tmp_path), precision="fp16", tolerance=1e-6)
     assert "--tolerance" in str(caught.value)
     assert not caught.value.result.ok
+    assert {each.run for each in caught.value.result.outputs} == {"the simulation", "ONNX Runtime"}
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 
 
@@ -75,3 +77,30 @@ def test_a_confident_sample_does_not_hide_what_a_close_call_would_show():
     result = onnxfit.convert(model, precision="fp16", data={"x": confident})
     assert result.narrow_share > 0.9
     assert relative_error(run_in_numpy(result.model, {"x": close}), run(model, {"x": close})) < 5e-3
+
+
+def test_a_dear_batch_is_blamed_on_the_rows_that_are_most_off(monkeypatch):
+    blamed, blame = [], search.blame_roundings
+
+    def watch(harness, sample, *others, **settings):
+        blamed.append(sample.steps()[0]["x"])
+        return blame(harness, sample, *others, **settings)
+
+    monkeypatch.setattr(search, "blame_roundings", watch)
+    monkeypatch.setattr(search, "WORK_BUDGET", 1)
+    model, x = cancelling_model(), normal(8, 64, std=0.01)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    x[5] *= 100
+    result = onnxfit.convert(model, precision="fp16", data={"x": x})
+    np.testing.assert_array_equal(blamed[0], x[5:6])
+    assert [node_types(result)[name] for name in ("plus", "last")] == ["float32", "float16"]
+
+
+def test_the_written_file_is_judged_on_every_sample_whatever_the_trials_ran():
+    data = [{"x": normal(4, 64, seed=seed)} for seed in range(12)]
+    result = onnxfit.convert(model := cancelling_model(), precision="fp16", data=data)
+    errors = [relative_error(run(result.model, f, True)[0], run(model, f)[0]) for f in data]
+    reported = {output.run: output.error for output in result.outputs}
+    assert reported.keys() == {"the simulation", "ONNX Runtime"}
+    assert 0.999 * max(errors) <= reported["ONNX Runtime"] < 5e-3

@@ -217,7 +217,7 @@ class Drafts:
         elif narrow == ir.DataType.FLOAT16 and math.isinf(finding.measure.error):
             cures.append(_WIDER_RANGE)
         if any(dtype in NARROW for dtype in self._types.values()):
-            cures.append("--io float32 keeps the ports wide")
+            cures.append("--io float32 keeps the inputs and outputs wide")
         if finding.worst_sample is not None and finding.worst_sample.generated:
             cures.append("--data checks on real inputs instead of generated ones")
         return Problem(name, cause, "; ".join(cures) or "--no-verify converts without checking")

@@ -104,9 +104,9 @@ def own_text(
     There are none if the source is no decoder. The same seed gives the same feeds.
     """
     model, state = harness.baseline, harness.state
-    ports = read_inputs(model, workspace.options, state)
+    specs = read_inputs(model, workspace.options, state)
     files = workspace.context.models if isinstance(workspace, Job) else ()
-    if decoder := find_decoder(model, ports, state, harness.answers.run_once, files):
+    if decoder := find_decoder(model, specs, state, harness.answers.run_once, files):
         yield from decoder.text(rows, length, seed)
 
 

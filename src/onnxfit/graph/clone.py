@@ -53,7 +53,7 @@ def _graph(graph: ir.Graph, copies: dict[ir.Value | None, ir.Value | None]) -> i
                 metadata_props=dict(value.metadata_props) or None,
             )
             if value.type is None:
-                found.meta.update(value.meta)  # A port that is a map keeps its type there.
+                found.meta.update(value.meta)  # A map keeps its type there.
         return found
 
     inputs, initializers = (

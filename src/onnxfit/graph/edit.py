@@ -1,4 +1,4 @@
-"""Rewiring a graph without disturbing its ports."""
+"""Rewiring a graph without disturbing its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def interpose(old: ir.Value, extend: Callable[[ir.Value], ir.Value]) -> ir.Value
         new.doc_string, old.doc_string = old.doc_string, None
         new.metadata_props.update(old.metadata_props)
     elif old.is_graph_output():
-        return new  # A port that is passed straight through has one name, so one value.
+        return new  # An input that is also an output has one name, so one value.
     if old.is_graph_output():
         outputs = owner(old).outputs
         for index in [index for index, output in enumerate(outputs) if output is old]:

@@ -46,7 +46,7 @@ def is_opaque(model: ir.Model, node: ir.Node) -> bool:
 
 
 def widen(model: ir.Model) -> bool:
-    """Make every 16-bit float a float32, ports included. Opaque nodes stay between casts."""
+    """Widen every 16-bit float, inputs and outputs too. Opaque nodes stay between casts."""
     narrow = {value: value.dtype for value in all_values(model.graph) if value.dtype in NARROW}
     if not narrow:
         return False

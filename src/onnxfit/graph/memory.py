@@ -24,7 +24,7 @@ def describe_peak_memory(model: ir.Model) -> str:
         done = {v for v in read_values(node) if last_reader[v] is node and v.const_value is None}
         alive -= sum(_bytes(value) for value in done if not value.is_graph_output())
     size = f"{peak / 1e9:,.1f} GB" if peak >= 1e9 else f"{peak / 1e6:,.1f} MB"
-    if all((sizes := dims(port)) is not None and None not in sizes for port in graph.inputs):
+    if all((sizes := dims(each)) is not None and None not in sizes for each in graph.inputs):
         return f"about {size}"
     return f"at least {size}, and more as its dynamic dimensions grow"
 

@@ -6,7 +6,6 @@ It places casts between narrow and wide nodes, and Transposes between layouts.
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -65,31 +64,25 @@ class _Network:
         return chosen
 
     def _augment(self, demand: int, spent: set[int]) -> None:
-        toward, queue = {demand: demand}, deque([demand])
-        while queue:
-            vertex = queue.popleft()
-            if self.balance[vertex] > 0:
-                self._push(vertex, demand, toward)
-                return
-            for other in self.room[vertex]:
-                if other not in toward and other not in spent and self.room[other][vertex] > 0:
+        """Search outwards until there is supply enough, and move all of it as near as it goes."""
+        balance, room = self.balance, self.room
+        toward, reached, found = {demand: demand}, [demand], 0.0
+        for vertex in reached:
+            if balance[vertex] > 0 and (found := found + balance[vertex]) >= -balance[demand]:
+                break
+            for other in room[vertex]:
+                if other not in toward and other not in spent and room[other][vertex] > 0:
                     toward[other] = vertex
-                    queue.append(other)
-        spent.update(toward)
-
-    def _push(self, supply: int, demand: int, toward: dict[int, int]) -> None:
-        path, vertex = [], supply
-        while vertex != demand:
-            path.append((vertex, toward[vertex]))
-            vertex = toward[vertex]
-        amount = min(
-            self.balance[supply], -self.balance[demand], *(self.room[a][b] for a, b in path)
-        )
-        for a, b in path:
-            self.room[a][b] -= amount
-            self.room[b][a] += amount
-        self.balance[supply] -= amount
-        self.balance[demand] += amount
+                    reached.append(other)
+        if not found:
+            spent.update(toward)
+        for vertex in reached[:0:-1]:
+            nearer = toward[vertex]
+            if (amount := min(balance[vertex], room[vertex][nearer])) > 0:
+                room[vertex][nearer] -= amount
+                room[nearer][vertex] += amount
+                balance[vertex] -= amount
+                balance[nearer] += amount
 
     def _gather(self, members: list[int], *, inward: bool) -> int:
         """Add a vertex that is chosen if any member is (inward), or left out if any member is."""

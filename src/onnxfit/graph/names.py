@@ -36,7 +36,7 @@ def fresh_name(model: ir.Model, hint: str) -> str:
 
 
 def make_names_unique(model: ir.Model) -> None:
-    """Name every node, and rename repeats. Ports and first comers keep their names."""
+    """Name every node, and rename repeats. Inputs, outputs and first comers keep their names."""
     graph = model.graph
     values = dict.fromkeys([*graph.inputs, *graph.outputs, *all_values(graph)])
     nodes = all_nodes(graph)

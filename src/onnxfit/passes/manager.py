@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfit.errors import OnnxfitError
 from onnxfit.graph.scopes import all_nodes
-from onnxfit.graph.shapes import inferred_ports
+from onnxfit.graph.shapes import inferred_outputs
 from onnxfit.options import Options
 from onnxfit.passes.rewrite import Rule, apply_rules
 from onnxfit.passes.simplify.sweep import sweep
@@ -95,7 +95,7 @@ def run_passes(steps: Sequence[Pass | PassList], model: ir.Model, context: Conte
 
 def _run_list(passes: PassList, model: ir.Model, context: Context) -> None:
     form, notes = passes.starts_from, []
-    with inferred_ports(model.graph):
+    with inferred_outputs(model.graph):
         for step in passes.steps:
             for _ in range(step.rounds):
                 if form < step.needs:

@@ -42,8 +42,8 @@ class Placement:
             side = node if node in free else node in pinned
             for value, follows_node in self._touched(node):
                 ends.setdefault(value, []).append(follows_node and side)
-        for port in (*graph.inputs, *graph.outputs):
-            ends.setdefault(port, []).append(port.name in self.narrow_ports)
+        for each in (*graph.inputs, *graph.outputs):
+            ends.setdefault(each, []).append(each.name in self.narrow_ports)
         ties = [
             (sides, _CAST_BYTES * ranges[value].size)
             for value, sides in ends.items()

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxfit.errors import LimitError, RunnerError, UnsupportedError
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.names import name_of
+from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.plan import Plan, Planner
 from onnxfit.precision.ranking import Ranking
 from onnxfit.precision.sensitivity.backward import Seed
-from onnxfit.precision.sensitivity.blame import Blame, Item, blame_roundings
+from onnxfit.precision.sensitivity.blame import WORK_BUDGET, Blame, Item, blame_roundings
 from onnxfit.samples import Sample
+from onnxfit.samples.edges import some_rows
 from onnxfit.verify.findings import Verdict
 from onnxfit.verify.margin import Strain, strains, worst_strain
 
@@ -125,18 +127,29 @@ class Search:
             verdict, [each for each in strains(verdict) if each.sample is worst.sample]
         )
         planner, blames = self._planner, list[Blame]()
-        try:
-            blames = blame_roundings(
-                verdict.harness,
-                worst.sample,
-                seeds,
-                planner.survey,
-                planner.dtype,
-                narrow_sums=narrow_sums,
-            )
-        except (RunnerError, LimitError, UnsupportedError) as error:
-            _log.info("search: every node has the same blame, since %s", error)
+        for sample in _affordable(planner.survey, worst):
+            try:
+                blames = blame_roundings(
+                    verdict.harness,
+                    sample,
+                    seeds,
+                    planner.survey,
+                    planner.dtype,
+                    narrow_sums=narrow_sums,
+                )
+                _log.info("search: blamed on %s", sample.label)
+                break
+            except (RunnerError, LimitError, UnsupportedError) as error:
+                _log.info("search: %s shows no blame, since %s", sample.label, error)
         self._ranking.add(blames, trial.widened, min(worst.amount, _BROKEN) ** 2)
+
+
+def _affordable(survey: Survey, worst: Strain) -> Iterator[Sample]:
+    """Gradients keep every activation, so of a dear batch try the rows that are most off first."""
+    share = WORK_BUDGET / (survey.all_work + 1)
+    if share < 1 and worst.check.focus is not None:
+        yield from some_rows(survey.inputs, worst.sample, share, worst.check.focus)
+    yield worst.sample
 
 
 def seeds_for(verdict: Verdict, found: Sequence[Strain]) -> Mapping[str, Seed]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -32,3 +34,12 @@ def in_background(work: Callable[[], T]) -> Callable[[], T]:
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     return wait
+
+
+def one_ahead(work: Callable[[S], T], items: Iterable[S]) -> Iterator[tuple[S, T]]:
+    """Yield each item with its result, in order, while work on the next goes on."""
+    started = ((item, in_background(partial(work, item))) for item in items)
+    current = next(started, None)
+    while current is not None:
+        (item, wait), current = current, next(started, None)
+        yield item, wait()

@@ -16,6 +16,7 @@ from onnxfit.options import Limits
 from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import ClosingSession, Feed
+from onnxfit.startup import KEEPING_FREED_MEMORY
 
 if TYPE_CHECKING:
     import onnx
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 SUMMARY = "summary of the small values"
 _KEYS = itertools.count()
+_RUNS_AT_ONCE = 2
+"""Many operators use one core only, and each further run takes its own memory."""
 _MOST_THREADS = 512
 """For all the stages of a model, each of which has threads of its own."""
 
@@ -40,7 +43,7 @@ class OnnxRuntime:
         self._limits, self._scratch = limits, scratch
         self._child: Child | None = None
         self._weights: WeightStore | None = None
-        self._lock = threading.Lock()
+        self._lock, self._turns = threading.Lock(), threading.Semaphore(_RUNS_AT_ONCE)
 
     def __enter__(self) -> Self:
         return self
@@ -52,7 +55,9 @@ class OnnxRuntime:
     def start(self) -> Child:
         """Start the child, unless it is running."""
         if self._child is None:
-            self._child = Child("ort_runner", "ONNX Runtime", self._limits)
+            self._child = Child(
+                "ort_runner", "ONNX Runtime", self._limits, environment=KEEPING_FREED_MEMORY
+            )
         return self._child
 
     def version(self) -> str:
@@ -79,7 +84,7 @@ class OnnxRuntime:
                 self._weights = self._weights or WeightStore(self._scratch)
             model = self._weights.skeleton(model)
             model.proto.ir_version = min(model.proto.ir_version, COMMON_IR_VERSION)
-        return OrtSession(self.start(), model, optimise, title, summarised)
+        return OrtSession(self.start(), self._turns, model, optimise, title, summarised)
 
     def try_fusions(self, model: Skeleton, title: str) -> None:
         """Raise if the graph optimiser refuses a model. Its weights are left alone."""
@@ -94,14 +99,21 @@ class OrtSession(ClosingSession):
     """A loaded model. A run after it was closed loads it again."""
 
     def __init__(
-        self, child: Child, model: Skeleton, optimise: bool, title: str, summarised: Sequence[str]
+        self,
+        child: Child,
+        turns: threading.Semaphore,
+        model: Skeleton,
+        optimise: bool,
+        title: str,
+        summarised: Sequence[str],
     ) -> None:
         from onnxfit.runtimes.stages import count_stages, split
 
         self._child, self._title, self._summarised = child, title, list(summarised)
         threads = max(_MOST_THREADS // count_stages(model.proto, summarised), 1)
         self._settings = {"root": str(model.root), "optimise": optimise, "most_threads": threads}
-        self._outputs = [port.name for port in model.proto.graph.output]
+        self._outputs = [output.name for output in model.proto.graph.output]
+        self._turns, self._lock = turns, threading.Lock()
         self._parts: list[bytes] = []
         self._keys: list[int] = []
         self._loaded_in: int | None = None
@@ -119,20 +131,22 @@ class OrtSession(ClosingSession):
 
         The ``carried`` ones stay in the child instead, as those inputs of the next such run.
         """
-        if self._loaded_in != self._child.life or len(self._keys) < len(self._parts):
-            self.close()
-            for part in self._parts:
-                self._load(part)
-        self.is_fresh = False
-        outputs, summary = self._child.call(
-            "run_stages",
-            f"running {self._title}",
-            stages=[(key, *stage) for key, stage in zip(self._keys, self._stages, strict=True)],
-            feed=feed,
-            outputs=self._outputs,
-            summarised=self._summarised,
-            carried=dict(carried or {}),
-        )
+        with self._lock:
+            if self._loaded_in != self._child.life or len(self._keys) < len(self._parts):
+                self.close()
+                for part in self._parts:
+                    self._load(part)
+            self.is_fresh, keys = False, list(self._keys)
+        with self._turns:
+            outputs, summary = self._child.call(
+                "run_stages",
+                f"running {self._title}",
+                stages=[(key, *stage) for key, stage in zip(keys, self._stages, strict=True)],
+                feed=feed,
+                outputs=self._outputs,
+                summarised=self._summarised,
+                carried=dict(carried or {}),
+            )
         return {**outputs, SUMMARY: summary} if self._summarised else dict(outputs)
 
     def close(self) -> None:

@@ -41,18 +41,21 @@ def split(
     Each of the ``shown`` results of nodes becomes an output of its stretch.
     """
     graph = model.graph
-    outputs, ports = [port.name for port in graph.output], {port.name: port for port in graph.input}
+    outputs, declared = (
+        [value.name for value in graph.output],
+        {value.name: value for value in graph.input},
+    )
     if count_stages(model, shown) == 1:
         whole = onnx.ModelProto()
         whole.CopyFrom(model)
         whole.graph.output.extend(onnx.ValueInfoProto(name=k) for k in shown if k not in outputs)
         load(whole)
-        return [Stage(list(ports), [])]
+        return [Stage(list(declared), [])]
     stretches = [graph.node[at : at + STAGE_NODES] for at in range(0, len(graph.node), STAGE_NODES)]
     reads = [dict.fromkeys(_reads(nodes)) for nodes in stretches]
     dense = {tensor.name: tensor for tensor in graph.initializer}
     sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-    unmade = [name for name in outputs if name in dense or name in sparse or name in ports]
+    unmade = [name for name in outputs if name in dense or name in sparse or name in declared]
     reads[-1] |= dict.fromkeys(unmade)
     last_reader = {name: index for index, names in enumerate(reads) for name in names}
     wanted, stages = {*outputs, *shown}, []
@@ -65,17 +68,17 @@ def split(
         part = onnx.ModelProto(
             ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
         )
-        inputs = [name for name in names if name in ports]
+        inputs = [name for name in names if name in declared]
         part.graph.name = graph.name
         part.graph.node.extend(nodes)
-        part.graph.input.extend(ports[name] for name in inputs)
+        part.graph.input.extend(declared[name] for name in inputs)
         part.graph.initializer.extend(dense[name] for name in names if name in dense)
         part.graph.sparse_initializer.extend(sparse[name] for name in names if name in sparse)
         for name in dict.fromkeys(results):
             part.graph.output.add(name=name)
         types = load(part)
         for name in passed_on:
-            ports[name] = ir.serde.serialize_value(
+            declared[name] = ir.serde.serialize_value(
                 ir.Value(name=name, type=parse_type(types[name]))
             )
         spent = [name for name in inputs if last_reader[name] == index and name not in outputs]
@@ -89,4 +92,4 @@ def _reads(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
         for attribute in node.attribute if node.domain or node.op_type in NESTING else ():
             if attribute.HasField("g"):
                 yield from _reads(attribute.g.node)
-                yield from (port.name for port in attribute.g.output)
+                yield from (value.name for value in attribute.g.output)

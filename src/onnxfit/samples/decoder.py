@@ -17,6 +17,7 @@ from onnxfit.samples.generated.feeds import Recipe, endless_steps, first_step, n
 from onnxfit.samples.generated.roles import Kind
 from onnxfit.samples.generated.values import Text, as_type, fill
 from onnxfit.samples.given.processors import settings_beside
+from onnxfit.samples.hints import Hint
 from onnxfit.samples.inputs import Extent, InputSpec
 from onnxfit.samples.sample import Sample
 from onnxfit.samples.state import next_feed
@@ -35,7 +36,7 @@ _SIZES = {**dict.fromkeys(Extent, 1), Extent.PAST: 0}
 class Decoder:
     """A model that seems to score the token that follows its input."""
 
-    ports: Sequence[InputSpec]
+    specs: Sequence[InputSpec]
     state: Mapping[str, str]
     run: Step
     tokens: InputSpec
@@ -57,17 +58,17 @@ class Decoder:
             if (tokens := self.write({}, shape, recipe)) is None:
                 return
             for row in range(0, len(tokens), fed):
-                yield first_step(self.ports, recipe, {self.tokens.name: tokens[row : row + fed]})
+                yield first_step(self.specs, recipe, {self.tokens.name: tokens[row : row + fed]})
 
     def write(self, given: Feed, shape: Sequence[int], recipe: Recipe) -> Array | None:
         """Return rows of text that go with the other inputs, or None if it cannot be had."""
-        has_cache = any(p.dynamic(Extent.PAST) for p in self.ports)
+        has_cache = any(p.dynamic(Extent.PAST) for p in self.specs)
         if self.tokens.axes[1].size or has_cache != bool(self.state):
             return None
         rng, name = np.random.default_rng(recipe.seed), self.tokens.name
         recipe = replace(recipe, is_padded=False).resized({Extent.PAST: 0})
         text = self._opening(shape[0], recipe.seed, rng)
-        steps = endless_steps(self.ports, recipe, given | {name: text})
+        steps = endless_steps(self.specs, recipe, given | {name: text})
         feed: Feed = {}
         outputs: Feed = {}
         while text.shape[1] < shape[1]:
@@ -76,7 +77,7 @@ class Decoder:
                 returned = {out: into for out, into in self.state.items() if out in outputs}
                 feed = next_feed(step, feed, outputs, returned)
             else:
-                feed = first_step(self.ports, recipe, given | {name: text})
+                feed = first_step(self.specs, recipe, given | {name: text})
             before, outputs = outputs, self.run(feed, self.state)
             chosen = self.choose(outputs, shape[0], rng)
             if chosen is None or (before and not self.state and self._looks_ahead(before, outputs)):
@@ -114,7 +115,7 @@ class Decoder:
         """Texts that open alike go on alike, so without an encoder every other one opens freely."""
         column = fill(self.tokens, (rows, 1), rng, Text(1))
         if self.start is not None:
-            is_prompted = any("encoder" in port.name for port in self.ports)
+            is_prompted = any(Hint.ENCODER.fits(spec.name) for spec in self.specs)
             column[(np.arange(rows) % 2 == seed % 2) | is_prompted] = self.start
         return column
 
@@ -125,14 +126,14 @@ class Decoder:
 
 def find_decoder(
     model: ir.Model,
-    ports: Sequence[InputSpec],
+    specs: Sequence[InputSpec],
     state: Mapping[str, str],
     run: Step,
     files: Sequence[Path] = (),
 ) -> Decoder | None:
     """Look for rows of tokens, and an output with a score for each word of their table."""
-    takers = [port for port in ports if port.role.kind is Kind.TOKENS and not port.has_default]
-    tokens = new_tokens(ports) or (takers[0] if len(takers) == 1 else None)
+    takers = [spec for spec in specs if spec.role.kind is Kind.TOKENS and not spec.has_default]
+    tokens = new_tokens(specs) or (takers[0] if len(takers) == 1 else None)
     if tokens is None or tokens.role.kind is not Kind.TOKENS or len(tokens.axes) != 2:
         return None
     words = int(tokens.role.high) + 1
@@ -140,14 +141,14 @@ def find_decoder(
     def scores_words(output: ir.Value) -> bool:
         width = (dims(output) or [None])[-1]
         is_near = width is not None and abs(width - words) <= _PADDED_VOCABULARY * words
-        if "logit" in name_of(output).lower():
+        if Hint.LOGITS.fits(output.name):
             return width is None or is_near
         return is_near and words >= _SMALLEST_VOCABULARY
 
     floats = (out for out in model.graph.outputs if out.dtype and out.dtype.is_floating_point())
     if (logits := next(filter(scores_words, floats), None)) is None:
         return None
-    return Decoder(ports, state, run, tokens, name_of(logits), _start_token(files, words))
+    return Decoder(specs, state, run, tokens, name_of(logits), _start_token(files, words))
 
 
 def _start_token(files: Sequence[Path], words: int) -> int | None:

@@ -220,3 +220,28 @@ def _repeat(spec: InputSpec, array: Array, sizes: Sizes) -> Array:
         for axis in (axis for axis in spec.dynamic(extent) if array.shape[axis]):
             array = array.take(np.arange(size), axis, mode="wrap")
     return array
+
+
+def some_rows(
+    inputs: Sequence[InputSpec], base: Sample, share: float, focus: float
+) -> list[Sample]:
+    """Return about a share of a batch, from around a place between 0 and 1, if that is less."""
+
+    def cut(spec: InputSpec, array: Array) -> Array:
+        for axis in spec.dynamic(Extent.BATCH) if np.ndim(array) == len(spec.axes) else ():
+            rows = array.shape[axis]
+            count = min(max(int(rows * share), 1), rows)
+            first = min(max(round(rows * focus - count / 2), 0), rows - count)
+            array = array.take(range(first, first + count), axis)
+        return array
+
+    def cut_step(step: Feed) -> Feed:
+        return {
+            s.name: cut(s, step[s.name]) for s in inputs if s.name in step and not s.is_sequence
+        }
+
+    whole = base.steps()[0]
+    if all(np.size(rows) == np.size(whole[name]) for name, rows in cut_step(whole).items()):
+        return []
+    label = f"{base.label}, in part"
+    return [Sample(label, lambda: [step | cut_step(step) for step in base.steps()], base.given)]

@@ -30,7 +30,9 @@ from onnxfit.samples.sample import Sample
 
 Attempt = Callable[[Sample], None]
 Flags = Mapping[str, float]
+Steps = Callable[[], list[Feed]]
 
+_KEPT_BYTES = 16 << 20
 _NOTHING = Given("generated", frozenset(), dict, is_generated=True)
 
 
@@ -46,14 +48,14 @@ def gather_samples(
 
     ``attempt`` runs the source on a sample and raises ``RunnerError`` if that is refused. It has
     succeeded exactly once on each sample that is returned, and on no other. The user's arrays
-    may be in the form that a port has now, or had before its ``changes``.
+    may be in the form that an input has now, or had before its ``changes``.
     """
     context = context or Context()
     image = None if options.image is None else Normalization.parse(options.image)
-    ports = read_inputs(model, options, state)
-    ports = [replace(port, change=(changes or {}).get(port.name, port.change)) for port in ports]
-    decoder = context.run and find_decoder(model, ports, state, context.run, context.models)
-    search = _Search(model, ports, attempt, context, decoder)
+    specs = read_inputs(model, options, state)
+    specs = [replace(spec, change=(changes or {}).get(spec.name, spec.change)) for spec in specs]
+    decoder = context.run and find_decoder(model, specs, state, context.run, context.models)
+    search = _Search(model, specs, attempt, context, decoder)
     search.cache = frozenset(() if options.state else state.values())
     givens: list[Given] = []
     if records := find_records(
@@ -61,7 +63,7 @@ def gather_samples(
     ):
         # Read every file before running any, so that a bad one is found at once.
         room = (longest_sequence(model) or math.inf) - (STEPS if state else 0)
-        media = Media(ports, image, context.models, context.processors, int(min(room, MOST_TOKENS)))
+        media = Media(specs, image, context.models, context.processors, int(min(room, MOST_TOKENS)))
         givens = list(given_samples(records, media, context.ledger))
     if givens and not context.shares_data:
         context.ledger.foresee([given.record for given in givens if given.record])
@@ -76,24 +78,37 @@ def gather_samples(
 
 
 def _steps(
-    ports: Sequence[InputSpec], recipe: Recipe, given: Given, text: Feed, most: int
+    specs: Sequence[InputSpec], recipe: Recipe, given: Given, text: Feed, most: int
 ) -> list[Feed]:
-    return make_steps(ports, recipe, given.load() | text)[:most]
+    return make_steps(specs, recipe, given.load() | text)[:most]
+
+
+def _kept_if_small(make: Steps) -> Steps:
+    """Drawing a picture takes longer than many models do."""
+    kept: list[Feed] = []
+
+    def steps() -> list[Feed]:
+        made = kept or make()
+        if sum(getattr(a, "nbytes", 0) for step in made for a in step.values()) <= _KEPT_BYTES:
+            kept[:] = made
+        return [dict(step) for step in made]
+
+    return steps
 
 
 class _Search:
     def __init__(
         self,
         model: ir.Model,
-        ports: Sequence[InputSpec],
+        specs: Sequence[InputSpec],
         attempt: Attempt,
         context: Context,
         decoder: Decoder | None,
     ) -> None:
-        self.ports, self.attempt, self.context, self.decoder = ports, attempt, context, decoder
+        self.specs, self.attempt, self.context, self.decoder = specs, attempt, context, decoder
         self.accepted: list[Sample] = []
         self.refusals: list[RunnerError] = []
-        self.recipes = Recipes(model, ports)
+        self.recipes = Recipes(model, specs)
         self._outcomes: dict[str, dict[bool, str]] = {}
         self.cache: frozenset[str] = frozenset()
         """The inputs that are fed back although the user did not ask for it."""
@@ -103,17 +118,17 @@ class _Search:
     def generate(self) -> None:
         """Take every branch that runs, and vary the sizes from one sample to the next."""
         self.refusals = []
-        settings = branches(self.ports, _NOTHING.names)
+        settings = branches(self.specs, _NOTHING.names)
         accepted: Recipe | None = None
         for flags in settings:
             accepted = self._generate_one(flags, accepted) or accepted
         if accepted is None:
             raise VerificationError(self._none_runs())
-        if len(self.accepted) == 1 and not all(port.has_default for port in self.ports):
+        if len(self.accepted) == 1 and not all(spec.has_default for spec in self.specs):
             self._first_that_runs(_NOTHING, self.recipes.variations(accepted, accepted.flags))
 
     def _none_runs(self) -> str:
-        needed = [str(port) for port in self.ports if not (port.has_default or port.is_state)]
+        needed = [str(spec) for spec in self.specs if not (spec.has_default or spec.is_state)]
         first, last = str(self.refusals[0]), str(self.refusals[-1])
         reasons = last if first == last else f"first: {first}\nlast: {last}"
         if not needed:
@@ -133,7 +148,7 @@ class _Search:
         """Run each given sample, with the flags that it leaves out set in turn."""
         untaken: list[tuple[Given, Flags]] = []
         for index, given in enumerate(samples):
-            settings = branches(self.ports, given.names)
+            settings = branches(self.specs, given.names)
             if not index:
                 untaken = [(given, flags) for flags in settings if flags]
             turn = index % len(settings)
@@ -153,7 +168,7 @@ class _Search:
                 self._generate_one(flags, None)
 
     def _completions(self, given: Given, settings: Sequence[Flags]) -> Iterator[Recipe]:
-        if all(port.has_default or port.name in given.names for port in self.ports):
+        if all(spec.has_default or spec.name in given.names for spec in self.specs):
             return iter([Recipe(dict.fromkeys(Extent, 1))])
         return itertools.chain.from_iterable(map(self.recipes.candidates, settings))
 
@@ -173,7 +188,7 @@ class _Search:
 
     def _refuse(self, given: Given) -> None:
         """A sample that this model does not run on may be another's, or only a good guess."""
-        made = [p.name for p in self.ports if not p.has_default and p.name not in given.names]
+        made = [p.name for p in self.specs if not p.has_default and p.name not in given.names]
         beside = f", with {listing(made)} generated" if made else ""
         cause = f"the source does not run on the sample {given.label}{beside}: {self.refusals[0]}"
         if given.record and (self.context.shares_data or given.record.is_recorded):
@@ -203,7 +218,8 @@ class _Search:
 
     def _sample(self, given: Given, recipe: Recipe, most_steps: int) -> Sample:
         text = self._own_text(given, recipe)
-        steps = partial(_steps, self.ports, recipe, given, text, most_steps)
+        steps: Steps = partial(_steps, self.specs, recipe, given, text, most_steps)
+        steps = steps if given.names else _kept_if_small(steps)
         names = frozenset() if given.is_generated else given.names
         sample = Sample(_label(given, recipe, is_own=bool(text)), steps, names)
         return self.decoder.continuing(sample, recipe.seed) if self.decoder else sample
@@ -214,7 +230,7 @@ class _Search:
             return {}
         feed, tokens = given.load(), None
         with suppress(RunnerError):
-            tokens = self.writer.write(feed, choose_shapes(self.ports, recipe, feed)[name], recipe)
+            tokens = self.writer.write(feed, choose_shapes(self.specs, recipe, feed)[name], recipe)
         if tokens is None:
             self.writer = None
         return {} if tokens is None else {name: tokens}
@@ -222,11 +238,11 @@ class _Search:
     def _repeats(self, recipe: Recipe, tried: Sequence[Recipe], given: Given) -> bool:
         """Say whether a recipe differs from an earlier one only in what this model does not use."""
         feed = given.load()
-        made = [port for port in self.ports if not port.has_default and port.name not in feed]
+        made = [spec for spec in self.specs if not spec.has_default and spec.name not in feed]
         has_integers = any(p.dtype.is_integer() and p.name not in recipe.flags for p in made)
 
         def outcome(each: Recipe) -> object:
-            shapes = choose_shapes(self.ports, each, feed)
+            shapes = choose_shapes(self.specs, each, feed)
             return [shapes[p.name] for p in made], each.flags, each.plain if has_integers else None
 
         return outcome(recipe) in map(outcome, tried)

@@ -15,6 +15,7 @@ from onnxfit.graph.scopes import fed_inputs
 from onnxfit.graph.shapes import dims
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples.given.conform import Given
+from onnxfit.samples.hints import Hint
 from onnxfit.samples.inputs import fits
 
 _STATES, _MASK = "encoder_hidden_states", "encoder_attention_mask"
@@ -23,7 +24,7 @@ _ALIASES = {"encoder_outputs": _STATES, "encoder_output": _STATES, "encoder_out"
 
 def may_feed(before: ir.Model, model: ir.Model) -> bool:
     """Say from the names alone whether it is worth running one model for the other."""
-    handed = {_STATES, *(_as_input(name_of(port)) for port in before.graph.outputs)}
+    handed = {_STATES, *(_as_input(name_of(value)) for value in before.graph.outputs)}
     return any(_ALIASES.get(name, name) in handed for name in map(name_of, model.graph.inputs))
 
 
@@ -45,7 +46,7 @@ def handed_on(feed: Feed, outputs: Feed) -> Feed:
 
 def takes_over(model: ir.Model, handed: Sequence[Given]) -> list[Given]:
     """Return the part of each handover that a model takes."""
-    inputs = {name_of(port): port for port in fed_inputs(model.graph)}
+    inputs = {name_of(spec): spec for spec in fed_inputs(model.graph)}
     origins = {name: _ALIASES.get(name, name) for name in inputs}
     if "decoder_input_ids" in inputs and _MASK not in inputs:  # Then the plain name is not its own.
         origins["attention_mask"] = _MASK
@@ -53,11 +54,11 @@ def takes_over(model: ir.Model, handed: Sequence[Given]) -> list[Given]:
     def load(given: Given) -> Feed:
         arrays = given.load()
         return {
-            name: array.astype(port.dtype.numpy(), copy=False)
-            for name, port in inputs.items()
-            if (array := arrays.get(origins[name])) is not None and port.dtype is not None
-            if (declared := dims(port)) is None or fits(declared, array.shape)
+            name: array.astype(spec.dtype.numpy(), copy=False)
+            for name, spec in inputs.items()
+            if (array := arrays.get(origins[name])) is not None and spec.dtype is not None
+            if (declared := dims(spec)) is None or fits(declared, array.shape)
         }
 
     taken = [replace(g, names=frozenset(load(g)), load=partial(load, g)) for g in handed]
-    return [given for given in taken if any("mask" not in name for name in given.names)]
+    return [given for given in taken if any(not Hint.MASK.fits(name) for name in given.names)]

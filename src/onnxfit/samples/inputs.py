@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -18,6 +17,7 @@ from onnxfit.options import Options, Shapes, by_name
 from onnxfit.samples.generated.roles import Kind, Role, channel_axis, read_role
 from onnxfit.samples.generated.scales import implied_scale
 from onnxfit.samples.generated.uses import Use, find_uses
+from onnxfit.samples.hints import Hint
 from onnxfit.samples.io_change import IoChange
 
 
@@ -83,7 +83,6 @@ class InputSpec:
         return [at for at, a in enumerate(self.axes) if a.size is None and a.extent in extents]
 
 
-_LENGTH_NAME = re.compile("seq|len|time|frame|token|sample", re.IGNORECASE)
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Min", "Max", "PRelu"])
 
@@ -92,8 +91,8 @@ def read_inputs(model: ir.Model, options: Options, state: Mapping[str, str]) -> 
     """Describe every input, those with an initializer as their default too."""
     pins = _resolve_sample_shapes(model, options.sample_shape)
     fed_back = set(state.values())
-    ports = [_read_port(model, value, pins, fed_back) for value in model.graph.inputs]
-    return _mark_decoder(_share_by_name(_soften_embeddings(ports)))
+    specs = [_read_input(model, value, pins, fed_back) for value in model.graph.inputs]
+    return _mark_decoder(_share_by_name(_soften_embeddings(specs)))
 
 
 def _axis_names(value: ir.Value) -> list[str | None]:
@@ -134,7 +133,7 @@ def _pinned_sizes(value: ir.Value, pins: Mapping[str, list[int]]) -> list[int | 
     return [pins.get(name or "", [size])[0] for name, size in zip(names, declared, strict=True)]
 
 
-def _read_port(
+def _read_input(
     model: ir.Model, value: ir.Value, pins: Mapping[str, list[int]], state: Collection[str]
 ) -> InputSpec:
     name, kind = name_of(value), value.type
@@ -166,7 +165,7 @@ def _read_port(
     ]
     if isinstance(kind, ir.OptionalType):
         kind = kind.elem_type
-    port = InputSpec(
+    spec = InputSpec(
         name,
         value.dtype,
         tuple(axes),
@@ -178,8 +177,8 @@ def _read_port(
         is_state=name in state,
         has_default=value.const_value is not None,
     )
-    axes = [replace(axis, extent=_extent(port, at)) for at, axis in enumerate(axes)]
-    return replace(port, axes=tuple(axes))
+    axes = [replace(axis, extent=_extent(spec, at)) for at, axis in enumerate(axes)]
+    return replace(spec, axes=tuple(axes))
 
 
 def _guess_rank(uses: Sequence[Use]) -> int:
@@ -215,104 +214,108 @@ def _required_sizes(use: Use) -> Iterator[tuple[int, int | None]]:
             yield from ((at - len(other), size) for at, size in enumerate(other) if size != 1)
 
 
-def _extent(port: InputSpec, at: int) -> Extent:
-    axis, kind = port.axes[at], port.role.kind
-    name = (axis.name or "").lower()
-    if "batch" in name:
+def _extent(spec: InputSpec, at: int) -> Extent:
+    axis, kind = spec.axes[at], spec.role.kind
+    name = axis.name
+    if Hint.BATCH_AXIS.fits(name):
         return Extent.BATCH
-    if axis.declared is None and _is_cache_axis(port, at):
+    if axis.declared is None and _is_cache_axis(spec, at):
         return Extent.PAST
-    for use in port.uses:
+    for use in spec.uses:
         if use.op_type in _RECURRENT and use.slot == "X" and at in use.trail.axes[-3:-1]:
             is_batch = at == use.trail.origin(-2 - attribute(use.node, "layout", 0))
             return Extent.BATCH if is_batch else Extent.LENGTH
     if kind is Kind.IMAGE:
-        colours = channel_axis([each.size for each in port.axes])
-        plane = [other for other in range(len(port.axes)) if other != colours][-2:]
+        colours = channel_axis([each.size for each in spec.axes])
+        plane = [other for other in range(len(spec.axes)) if other != colours][-2:]
         if at in plane:
             return Extent.WIDTH if at == plane[1] else Extent.HEIGHT
-    if kind is Kind.WAVEFORM and (at or len(port.axes) == 1):
+    if kind is Kind.WAVEFORM and (at or len(spec.axes) == 1):
         return Extent.AUDIO
     if at == 0:
-        is_row = len(port.axes) == 1 and kind not in (Kind.LENGTHS, Kind.LAST_POSITIONS)
-        is_row &= kind in (Kind.SIGNAL, Kind.POSITIONS, Kind.MASK) or port.role.high > 1000
-        return Extent.LENGTH if is_row or _LENGTH_NAME.search(name) else Extent.BATCH
-    free = [other for other, each in enumerate(port.axes) if other and each.size is None]
-    if len(port.axes) == 4 and len(free) == 2 and at in free and kind is Kind.SIGNAL:
+        is_row = len(spec.axes) == 1 and kind not in (Kind.LENGTHS, Kind.LAST_POSITIONS)
+        is_row &= kind in (Kind.SIGNAL, Kind.POSITIONS, Kind.MASK) or spec.role.high > 1000
+        return Extent.LENGTH if is_row or Hint.LENGTH_AXIS.fits(name) else Extent.BATCH
+    free = [other for other, each in enumerate(spec.axes) if other and each.size is None]
+    if len(spec.axes) == 4 and len(free) == 2 and at in free and kind is Kind.SIGNAL:
         return Extent.WIDTH if at == free[1] else Extent.HEIGHT
-    return Extent.BATCH if at == 1 and port.axes[0].declared and port.is_memory else Extent.LENGTH
+    return Extent.BATCH if at == 1 and spec.axes[0].declared and spec.is_memory else Extent.LENGTH
 
 
-def _is_cache_axis(port: InputSpec, at: int) -> bool:
+def _is_cache_axis(spec: InputSpec, at: int) -> bool:
     """Say whether the model appends to this axis and hands the result back."""
-    if len(port.axes) < 3 or port.role.kind is Kind.MASK:
+    if len(spec.axes) < 3 or spec.role.kind is Kind.MASK:
         return False
-    for use in port.uses:
+    for use in spec.uses:
         if use.slot in ("past", "past_key", "past_value"):
             return use.trail.origin(-2) == at
         if (
             use.op_type == "Concat"
             and use.trail.origin(use.from_end(attribute(use.node, "axis"))) == at
         ):
-            return port.is_state or use.node.outputs[0].is_graph_output() or "past" in port.name
-    name = port.axes[at].name or ""
-    return "past" in name and "encoder" not in name
+            return (
+                spec.is_state or use.node.outputs[0].is_graph_output() or Hint.PAST.fits(spec.name)
+            )
+    name = spec.axes[at].name or ""
+    return Hint.PAST.fits(name) and not Hint.ENCODER.fits(name)
 
 
-def _soften_embeddings(ports: list[InputSpec]) -> list[InputSpec]:
+def _soften_embeddings(specs: list[InputSpec]) -> list[InputSpec]:
     """Floats beside tokens are embeddings, such as an encoder's or a speaker's, and so small."""
-    if not any(port.role.kind is Kind.TOKENS and port.role.high > 64 for port in ports):
-        return ports
+    if not any(spec.role.kind is Kind.TOKENS and spec.role.high > 64 for spec in specs):
+        return specs
     soft = Role(Kind.SIGNAL, high=0.2)
     return [
-        replace(port, role=soft) if port.role == Role(Kind.SIGNAL) and not port.role.scale else port
-        for port in ports
+        replace(spec, role=soft) if spec.role == Role(Kind.SIGNAL) and not spec.role.scale else spec
+        for spec in specs
     ]
 
 
-def _share_by_name(ports: list[InputSpec]) -> list[InputSpec]:
+def _share_by_name(specs: list[InputSpec]) -> list[InputSpec]:
     """Make dimensions of one name agree."""
-    sizes = {a.name: a.size for port in ports for a in port.axes if a.name and a.size is not None}
+    sizes = {a.name: a.size for spec in specs for a in spec.axes if a.name and a.size is not None}
     extents: dict[str, Extent] = {}
-    for port in sorted(ports, key=lambda port: -len(port.axes)):
-        for axis in port.axes:
+    for spec in sorted(specs, key=lambda spec: -len(spec.axes)):
+        for axis in spec.axes:
             if axis.name and axis.extent is not Extent.PAST:
                 extents.setdefault(axis.name, axis.extent)
 
-    def shared(port: InputSpec, axis: Axis) -> Axis:
+    def shared(spec: InputSpec, axis: Axis) -> Axis:
         # Exporters often give a cache's length the same name as that of the new tokens.
-        if not axis.name or (axis.extent is Extent.PAST and (port.is_state or "past" in port.name)):
+        if not axis.name or (
+            axis.extent is Extent.PAST and (spec.is_state or Hint.PAST.fits(spec.name))
+        ):
             return axis
         size = sizes.get(axis.name) if axis.size is None else axis.size
         return replace(axis, size=size, extent=extents.get(axis.name, axis.extent))
 
-    return [replace(p, axes=tuple(shared(p, axis) for axis in p.axes)) for p in ports]
+    return [replace(p, axes=tuple(shared(p, axis) for axis in p.axes)) for p in specs]
 
 
-def _mark_decoder(ports: list[InputSpec]) -> list[InputSpec]:
+def _mark_decoder(specs: list[InputSpec]) -> list[InputSpec]:
     """Find the masks that cover a cache, and the flag that says whether to read it."""
-    caches = [port for port in ports if any(axis.extent is Extent.PAST for axis in port.axes)]
+    caches = [spec for spec in specs if any(axis.extent is Extent.PAST for axis in spec.axes)]
     if not caches:
-        return ports
-    readers = {use.node.graph for port in caches for use in port.uses}
+        return specs
+    readers = {use.node.graph for spec in caches for use in spec.uses}
     # A mask belongs to the encoder if it is as long as something that the encoder made.
     encoded = {
         axis.name
-        for port in ports
-        if port.role.kind is Kind.SIGNAL and "embed" not in port.name
-        for axis in port.axes
+        for spec in specs
+        if spec.role.kind is Kind.SIGNAL and not Hint.EMBEDDINGS.fits(spec.name)
+        for axis in spec.axes
         if axis.name and axis.extent is Extent.LENGTH
     }
 
-    def marked(port: InputSpec) -> InputSpec:
-        for node in (use.node for use in port.uses if use.op_type == "If"):
+    def marked(spec: InputSpec) -> InputSpec:
+        for node in (use.node for use in spec.uses if use.op_type == "If"):
             branches = (attribute(node, name) for name in ("then_branch", "else_branch"))
             if [branch in readers for branch in branches] == [True, False]:
-                return replace(port, role=Role(Kind.CACHE_SWITCH, values=(0, 1)))
-        if port.role.kind is not Kind.MASK or not port.axes:
-            return port
-        if "encoder" in port.name or port.axes[-1].name in encoded:
-            return port
-        return replace(port, axes=(*port.axes[:-1], replace(port.axes[-1], extent=Extent.TOTAL)))
+                return replace(spec, role=Role(Kind.CACHE_SWITCH, values=(0, 1)))
+        if spec.role.kind is not Kind.MASK or not spec.axes:
+            return spec
+        if Hint.ENCODER.fits(spec.name) or spec.axes[-1].name in encoded:
+            return spec
+        return replace(spec, axes=(*spec.axes[:-1], replace(spec.axes[-1], extent=Extent.TOTAL)))
 
-    return list(map(marked, ports))
+    return list(map(marked, specs))

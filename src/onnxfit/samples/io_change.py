@@ -1,4 +1,4 @@
-"""Moving arrays between a port of the source and its form under ``--layout`` and ``--io``."""
+"""Moving arrays between a source's input or output and its form under ``--layout`` and ``--io``."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
 @dataclass(frozen=True)
 class IoChange:
-    """How a port of the result differs from the source's."""
+    """How an input or output of the result differs from the source's."""
 
     transposed: bool = False
     quantization: tuple[float, int, ir.DataType] | None = None

@@ -25,21 +25,21 @@ def probe_samples(
     """Return up to three samples of one step, each labelled with what it covers."""
     if not samples:
         return []
-    ports = [port for port in read_inputs(model, options, state) if not port.is_sequence]
+    specs = [spec for spec in read_inputs(model, options, state) if not spec.is_sequence]
     base = samples[0]
-    made = [port for port in ports if not port.has_default and port.name not in base.given]
+    made = [spec for spec in specs if not spec.has_default and spec.name not in base.given]
     changes: dict[str, Callable[[Feed], Feed]] = {}
     for kind, (what, scale) in _FULL_SCALES.items():
         small = [
-            port
-            for port in made
-            if port.role.kind is kind and port.role.high < scale / 2 and not port.is_state
-            if port.dtype.is_floating_point()
+            spec
+            for spec in made
+            if spec.role.kind is kind and spec.role.high < scale / 2 and not spec.is_state
+            if spec.dtype.is_floating_point()
         ]
         if small:
             changes[f"{what} up to {scale}"] = partial(_amplified, small, scale)
-    if counters := [port for port in made if port.role.kind is Kind.POSITIONS]:
-        last = int(min(_FAR_POSITION, *(port.role.high for port in counters)))
+    if counters := [spec for spec in made if spec.role.kind is Kind.POSITIONS]:
+        last = int(min(_FAR_POSITION, *(spec.role.high for spec in counters)))
         changes[f"positions up to {last}"] = partial(_shifted, counters, last)
     return [Sample(label, partial(_one_step, base, change)) for label, change in changes.items()]
 
@@ -49,11 +49,11 @@ def _one_step(base: Sample, change: Callable[[Feed], Feed]) -> list[Feed]:
     return [{**feed, **change(feed)}]
 
 
-def _amplified(ports: Sequence[InputSpec], scale: int, feed: Feed) -> Feed:
-    arrays = [(port, feed[port.name].astype(np.float32)) for port in ports]
+def _amplified(specs: Sequence[InputSpec], scale: int, feed: Feed) -> Feed:
+    arrays = [(spec, feed[spec.name].astype(np.float32)) for spec in specs]
     return {p.name: as_type(a * (scale / np.abs(a).max(initial=1e-6)), p) for p, a in arrays}
 
 
-def _shifted(ports: Sequence[InputSpec], last: int, feed: Feed) -> Feed:
-    arrays = [(port, feed[port.name].astype(np.int64)) for port in ports]
-    return {port.name: as_type(array + last - array.max(initial=0), port) for port, array in arrays}
+def _shifted(specs: Sequence[InputSpec], last: int, feed: Feed) -> Feed:
+    arrays = [(spec, feed[spec.name].astype(np.int64)) for spec in specs]
+    return {spec.name: as_type(array + last - array.max(initial=0), spec) for spec, array in arrays}

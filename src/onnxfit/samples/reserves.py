@@ -47,9 +47,9 @@ class Reserves:
 
     def wild(self) -> Iterator[list[Sample]]:
         """What an input seemed to mean may be what holds the output still."""
-        ports = [p for p in self._fed if p.role.kind not in (Kind.SETTING, Kind.FLAG, Kind.TEXT)]
+        specs = [p for p in self._fed if p.role.kind not in (Kind.SETTING, Kind.FLAG, Kind.TEXT)]
         for size in (2, 100):
-            yield from self._changed(f"noise of {size}", partial(_noise, ports, size))
+            yield from self._changed(f"noise of {size}", partial(_noise, specs, size))
 
     def edges(self, is_usable: Callable[[Sample], bool], *, narrows: bool) -> list[Sample]:
         """Return the edge inputs that the source takes. Most matter only to 16 bits."""
@@ -90,14 +90,14 @@ class Reserves:
 
 
 def _turned(knobs: Sequence[InputSpec], end: int, base: Sample) -> list[Feed]:
-    return [step | {port.name: as_type(end, port) for port in knobs} for step in base.steps()]
+    return [step | {spec.name: as_type(end, spec) for spec in knobs} for step in base.steps()]
 
 
-def _noise(ports: Sequence[InputSpec], size: int, base: Sample) -> list[Feed]:
+def _noise(specs: Sequence[InputSpec], size: int, base: Sample) -> list[Feed]:
     rng = np.random.default_rng(list(base.label.encode(errors="replace")))
 
-    def values(port: InputSpec, shape: Sequence[int]) -> Array:
+    def values(spec: InputSpec, shape: Sequence[int]) -> Array:
         noise = size * rng.standard_normal(shape)
-        return as_type(noise > 0 if port.dtype == ir.DataType.BOOL else noise, port)
+        return as_type(noise > 0 if spec.dtype == ir.DataType.BOOL else noise, spec)
 
-    return [s | {p.name: values(p, np.shape(s[p.name])) for p in ports} for s in base.steps()]
+    return [s | {p.name: values(p, np.shape(s[p.name])) for p in specs} for s in base.steps()]

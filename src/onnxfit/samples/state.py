@@ -20,7 +20,7 @@ _PRESENT = re.compile(r"presents?(?:_key_values?)?((?:[._/\d].*)?)")
 
 def pair_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
     """Resolve ``--state`` to the input that each output is fed to, and refuse what cannot be."""
-    outputs, inputs = _ports(model)
+    outputs, inputs = _by_name(model)
     pairs = resolve_state(model, globs)
     feeders: dict[str, str] = {}
     for source, target in pairs.items():
@@ -37,7 +37,7 @@ def pair_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
 
 def resolve_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
     """Resolve ``OUTPUT_GLOB=INPUT_GLOB`` to names: a pair's wildcards stand for the same text."""
-    outputs, inputs = _ports(model)
+    outputs, inputs = _by_name(model)
     pairs: dict[str, str] = {}
     for output_glob, input_glob in globs.items():
         sources = _captures(output_glob, outputs, "output")
@@ -55,7 +55,7 @@ def resolve_state(model: ir.Model, globs: Mapping[str, str]) -> dict[str, str]:
 
 def cache_pairs(model: ir.Model) -> dict[str, str]:
     """Pair a key-value cache by its usual names: ``present.0.key`` to ``past_key_values.0.key``."""
-    outputs, inputs = _ports(model)
+    outputs, inputs = _by_name(model)
     past = {match[1]: name for name in inputs if (match := _PAST.fullmatch(name))}
     present = {match[1]: name for name in outputs if (match := _PRESENT.fullmatch(name))}
     return {name: past[rest] for rest, name in present.items() if rest in past}
@@ -63,16 +63,16 @@ def cache_pairs(model: ir.Model) -> dict[str, str]:
 
 def cache_outputs(model: ir.Model) -> list[str]:
     """Name the outputs that are a key-value cache, whether or not this model reads one."""
-    return [name for name in _ports(model)[0] if _PRESENT.fullmatch(name)]
+    return [name for name in _by_name(model)[0] if _PRESENT.fullmatch(name)]
 
 
 def usable_cache(model: ir.Model) -> dict[str, str]:
     """Return the pairs of a key-value cache, if each output can be fed back as it is."""
-    outputs, inputs = _ports(model)
+    outputs, inputs = _by_name(model)
 
-    def takes(output: ir.Value, port: ir.Value) -> bool:
-        given, wanted = dims(output), dims(port) or []
-        if output.dtype != port.dtype:
+    def takes(output: ir.Value, value: ir.Value) -> bool:
+        given, wanted = dims(output), dims(value) or []
+        if output.dtype != value.dtype:
             return False
         if None not in wanted[1:]:  # It cannot grow, so the output has to be known not to.
             return given == wanted
@@ -93,7 +93,7 @@ def next_feed(step: Feed, last_feed: Feed, last_outputs: Feed, state: Mapping[st
     return feed
 
 
-def _ports(model: ir.Model) -> tuple[dict[str, ir.Value], dict[str, ir.Value]]:
+def _by_name(model: ir.Model) -> tuple[dict[str, ir.Value], dict[str, ir.Value]]:
     graph = model.graph
     return {name_of(v): v for v in graph.outputs}, {name_of(v): v for v in graph.inputs}
 

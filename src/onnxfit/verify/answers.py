@@ -92,8 +92,8 @@ class Answers:
 def play(
     session: Session, inputs: Sequence[ir.Value], steps: Iterator[Feed], state: Mapping[str, str]
 ) -> Iterator[Feed]:
-    """Yield a model's outputs at each step, feeding it its own state in its ports' types."""
-    types = {name_of(port): port.dtype for port in inputs}
+    """Yield a model's outputs at each step, feeding it its own state in its inputs' types."""
+    types = {name_of(value): value.dtype for value in inputs}
     feed: Feed = {}
     outputs: Feed = {}
     for index, step in enumerate(steps):
@@ -103,7 +103,7 @@ def play(
 
 
 def as_type(value: Any, dtype: ir.DataType | None) -> Any:
-    """Round floats to a port's float type."""
+    """Round floats to an input's float type."""
     if isinstance(value, list):
         return [as_type(each, dtype) for each in value]
     if dtype is None or not dtype.is_floating_point() or not isinstance(value, np.ndarray):

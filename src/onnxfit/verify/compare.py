@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ class Check(NamedTuple):
     """The decision that it is of, if it is not of an output."""
     places: float = math.inf
     """As in ``Measure``."""
+    focus: float | None = None
+    """Likewise."""
     is_pooled: bool = False
     """Whether it is of all the samples together."""
 
@@ -57,14 +60,17 @@ class Measure:
     """Whether any difference is a fault."""
     places: float = math.inf
     """Of the tensor's 32 stretches, how many the error is in effect spread over."""
+    focus: float | None = None
+    """How far into the tensor the worst of them lies, from 0 to 1."""
 
     def checks(self, tolerance: float, where: str = "") -> list[Check]:
         if self.exact:
             return [Check(f"share of elements that differ{where}", self.error, 0.0)]
+        check = partial(Check, focus=self.focus)
         return [
-            Check(f"error{where}", self.error, tolerance, places=self.places),
-            Check(f"row-centred error{where}", self.centred, tolerance * CENTRED_SLACK),
-            Check(f"worst channel's error{where}", self.channel, tolerance * CHANNEL_SLACK),
+            check(f"error{where}", self.error, tolerance, places=self.places),
+            check(f"row-centred error{where}", self.centred, tolerance * CENTRED_SLACK),
+            check(f"worst channel's error{where}", self.channel, tolerance * CHANNEL_SLACK),
         ]
 
     def plain(self) -> Measure:
@@ -139,7 +145,7 @@ def _measure_floats(actual: Array, expected: Array) -> Measure:
         return UNRELATED
     actual, expected = pair
     difference, norm = actual - expected, _norm(expected)
-    error = ratio(_norm(difference), norm)
+    error = ratio(distance := _norm(difference), norm)
     has_rows = expected.ndim > 0 and expected.shape[-1] >= _SHORTEST_ROW and expected.size > 0
     top1 = float(np.mean(actual.argmax(-1) == expected.argmax(-1))) if has_rows else None
     if not 0 < error < math.inf:
@@ -149,14 +155,21 @@ def _measure_floats(actual: Array, expected: Array) -> Measure:
         # A row that is all but constant cannot be held to more digits than float32 has.
         centred = _centred_norm(difference) / max(_centred_norm(expected), 1e-3 * norm)
     channel = _worst_channel(difference, expected, norm)
-    return Measure(error, centred, channel, top1, places=_places(difference))
+    shares = _shares_of_stretches(difference, distance)
+    places, focus = float(np.sum(shares**2) ** -1), (int(shares.argmax()) + 0.5) / _STRETCHES
+    return Measure(error, centred, channel, top1, places=places, focus=focus)
 
 
-def _places(difference: Array) -> float:
-    squares = (
-        np.array([_norm(part) for part in np.array_split(np.ravel(difference), _STRETCHES)]) ** 2
+def _shares_of_stretches(difference: Array, norm: float) -> Array:
+    flat = np.ravel(difference)
+    length, longer = divmod(flat.size, _STRETCHES)
+    cut, scaled = longer * (length + 1), flat / flat.dtype.type(norm)
+    parts = (
+        scaled[:cut].reshape(longer, length + 1),
+        scaled[cut:].reshape(_STRETCHES - longer, length),
     )
-    return float(np.sum((squares / squares.sum()) ** 2) ** -1)
+    squares = np.concatenate([np.einsum("ij,ij->i", part, part) for part in parts]).astype(float)
+    return np.asarray(squares / squares.sum())
 
 
 def _finite_parts(actual: Array, expected: Array) -> tuple[Array, Array] | None:

@@ -56,7 +56,9 @@ def idle_outputs(harness: Harness) -> set[str]:
             for name, value in outputs.items():
                 varieties.setdefault(name, _Variety()).add(value, question)
     idle = {name for name, variety in varieties.items() if not variety.is_informative}
-    hidden = {name_of(port) for port in harness.original.graph.outputs if 0 in (port.shape or ())}
+    hidden = {
+        name_of(output) for output in harness.original.graph.outputs if 0 in (output.shape or ())
+    }
     return idle and idle - harness.decisions.constant - hidden
 
 
@@ -67,8 +69,8 @@ def borrow_answers(harness: Harness, sample: Sample) -> None:
     switched off, and a second draw tells.
     """
     expected = harness.answers[sample]
-    ports = [name_of(p) for p in harness.original.graph.outputs if p.name not in harness.state]
-    missing = [name for name in ports if name not in expected.steps[0]]
+    outputs = [name_of(p) for p in harness.original.graph.outputs if p.name not in harness.state]
+    missing = [name for name in outputs if name not in expected.steps[0]]
     if not (missing or harness.is_random):
         return
     subject, runs = harness.on_cpu(harness.original, "the import"), []

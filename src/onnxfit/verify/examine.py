@@ -39,6 +39,8 @@ from onnxfit.verify.tf32 import float32_products, round_to_tf32
 
 _LARGEST_OPTIMISED = 64 << 20
 """Optimising copies every weight, and widens the narrow ones, so a larger file runs as written."""
+_DEAR_ON_A_DEVICE = 64 << 20
+"""A device steers a search best, but each of its trials writes and compiles a file."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Examiner:
         if self.standard.noise is not None or not self._rounds(stored.model):
             return self.examine(stored)
         file = in_background(partial(self._file, stored))
-        sums = self.profile.narrow_sums and self.device is not None  # A device's trials are dear.
+        sums = self.profile.narrow_sums and bool(self.device) and stored.size > _DEAR_ON_A_DEVICE
         with _blaming_first(file):
             first = judge(self.harness, self._simulation(stored.model, sums_narrow=sums))
 
@@ -222,8 +224,8 @@ class Examiner:
                 f"{listing(borrowed)} could be compared only with the import, since the source's"
                 " runtime draws other random numbers there, or cannot compute it."
             )
-        ports = {port.name for port in self.harness.baseline.graph.outputs}
-        left_out = ports - findings.keys() - self.harness.state.keys()
+        outputs = {output.name for output in self.harness.baseline.graph.outputs}
+        left_out = outputs - findings.keys() - self.harness.state.keys()
         if not any(f.is_compared and k not in standard.unproven for k, f in findings.items()):
             found.evidence = "none"
         elif self.harness.unrunnable or left_out or idle or borrowed:
@@ -305,13 +307,13 @@ class Examiner:
     def _compare_shapes(self, device: Device, loaded: Loaded) -> None:
         """A compiler can accept a model and misread it, which shows in the shapes that it finds."""
         expected = self.harness.answers[self.harness.samples[0]].steps[0]
-        for port in self.harness.baseline.graph.outputs:
-            compiled, wanted = loaded.output_shapes.get(port.name or ""), static_shape(port)
-            if port.name in expected and port.name is not None:
-                wanted = wanted and tuple(expected[port.name].shape)
+        for output in self.harness.baseline.graph.outputs:
+            compiled, wanted = loaded.output_shapes.get(output.name or ""), static_shape(output)
+            if output.name in expected and output.name is not None:
+                wanted = wanted and tuple(expected[output.name].shape)
             if compiled is not None and wanted and tuple(compiled) != wanted:
                 raise RunnerError(
-                    f"{device.title} compiled {port.name!r} with the shape {list(compiled)},"
+                    f"{device.title} compiled {output.name!r} with the shape {list(compiled)},"
                     f" where the source gives {list(wanted)}"
                 )
 

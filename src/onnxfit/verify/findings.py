@@ -35,7 +35,7 @@ class Finding:
     """Whether it was compared on answers that vary, without which a match proves nothing."""
     is_compared: bool = True
     """Whether it was, or at least the values before whatever holds it still."""
-    on_a_close_call: float = 0.0
+    on_a_close_call: dict[Sample, float] = field(default_factory=dict)
     """Of a Softmax's output, the error that it would have if two classes were nearly tied."""
     next_token: NextToken = field(default_factory=NextToken)
     """Of a decoder's logits."""

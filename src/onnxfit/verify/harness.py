@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfit.errors import RunnerError
 from onnxfit.graph.clone import clone
 from onnxfit.graph.tensors import Array
+from onnxfit.runtimes.background import one_ahead
 from onnxfit.runtimes.ort import OnnxRuntime
 from onnxfit.runtimes.session import Feed, Session
 from onnxfit.samples import Sample
@@ -23,6 +27,7 @@ from onnxfit.verify.runnable import compute_recasts, cut_before, seed_randomness
 from onnxfit.verify.simulate import simulate
 from onnxfit.verify.unround import unround
 
+T = TypeVar("T")
 Opened = AbstractContextManager[Session]
 Edit = Callable[[ir.Model], object]
 
@@ -37,7 +42,7 @@ class Subject:
     title: str
     model: ir.Model
     load: Callable[[ir.Model], Opened]
-    """Loads a private copy of the model, which may have been given more ports."""
+    """Loads a private copy of the model, which may have been given more inputs and outputs."""
     load_file: Callable[[], Opened] | None = None
     """Loads the written file itself."""
     transform: Edit | None = None
@@ -59,6 +64,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.decisions: dict[tuple[ir.Model, bool], Decisions] = {}
+        self.unrounded: dict[ir.Model, ir.Model] = {}
         self._runs: dict[Hashable, list[Feed]] = {}
         self._room = _REMEMBERED_BYTES
 
@@ -112,6 +118,10 @@ class Harness:
         """Whether no file can run as it is."""
         return bool(self.is_random or self.unrunnable or self.unrounds)
 
+    def samples_for(self, subject: Subject) -> Sequence[Sample]:
+        """A device compiles anew for each shape, and its own sums show on the samples."""
+        return self.samples if subject.is_device or subject.sums_narrow else self.all_samples
+
     def tolerance(self, output: str) -> float:
         return self.tolerances.get(output, self.default_tolerance)
 
@@ -163,16 +173,24 @@ class Harness:
         )
 
     def copy_of(self, subject: Subject) -> ir.Model:
-        """Return a runnable copy of a subject's model, to add ports to."""
-        copy = clone(subject.model)
+        """Return a runnable copy of a subject's model, to add inputs and outputs to."""
+        model, known = subject.model, self.memory.unrounded
+        if self.unrounds and model is self.original:  # Unlike the others, it never changes.
+            copy = clone(known.get(model) or known.setdefault(model, self._runnable(model)))
+        else:
+            copy = self._runnable(model)
+        if subject.transform:
+            subject.transform(copy)
+        return copy
+
+    def _runnable(self, model: ir.Model) -> ir.Model:
+        copy = clone(model)
         if self.is_random:
             seed_randomness(copy)
         if self.unrunnable:
             cut_before(copy, self.unrunnable)
         if self.unrounds:
             unround(copy, keep=self.state)
-        if subject.transform:
-            subject.transform(copy)
         return copy
 
     def open(self, subject: Subject, copy: ir.Model | None = None) -> Player:
@@ -191,23 +209,36 @@ class Player:
     ) -> None:
         self._harness, self._load, self._inputs = harness, load, inputs
         self._opened: Opened | None = None
+        self._lock, self._has_ended = threading.Lock(), False
 
     def __enter__(self) -> Player:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._has_ended = True
         self._close()
 
     def play(self, steps: Iterable[Feed]) -> Iterator[Feed]:
         """Yield the outputs at each step of a sample."""
         return play(self, self._inputs, iter(steps), self._harness.state)
 
+    def each(
+        self, work: Callable[[Sample], T], samples: Iterable[Sample], *, is_device: bool = False
+    ) -> Iterator[tuple[Sample, T]]:
+        """Do work that plays a sample, on two at a time where that can be."""
+        if is_device or self._harness.is_random:
+            return ((sample, work(sample)) for sample in samples)
+        return one_ahead(work, samples)
+
     def run(self, feed: Feed) -> Feed:
         if self._harness.is_random:
             self._close()  # Only a fresh session starts its generators from their seeds.
-        if self._opened is None:
-            self._opened = self._load()
-            self._session = self._opened.__enter__()
+        with self._lock:
+            if self._has_ended:  # A sample that was ahead of a failure.
+                raise RunnerError("the model was closed")
+            if self._opened is None:
+                self._opened = self._load()
+                self._session = self._opened.__enter__()
         return self._session.run(feed)
 
     def _close(self) -> None:

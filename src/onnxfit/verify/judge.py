@@ -19,11 +19,11 @@ from onnxfit.verify.findings import Finding, Verdict, as_judged, output_checks, 
 from onnxfit.verify.harness import Harness, Player, Subject
 from onnxfit.verify.margin import strains, worst_strain
 from onnxfit.verify.noise import RoundingNoise
+from onnxfit.verify.reference import Expected
 from onnxfit.verify.trace import errors_before_obstacles
 
 _WATCHED = 0.5
 """Below this strain, a sample will hardly lack its margin in a wider model."""
-_SAMPLES_AT_ONCE = 3
 
 
 class _Comparison(NamedTuple):
@@ -60,12 +60,12 @@ def judge_trial(earlier: Verdict, subject: Subject, unseen: Collection[Sample]) 
 
     def until_failed() -> Iterator[Sample]:
         for count, sample in enumerate(samples):
-            if count and not count % _SAMPLES_AT_ONCE and strain() > 1:
+            if count.bit_count() == 1 and strain() > 1:  # Each look goes over all so far.
                 return
             yield sample
 
     if any(each.check.is_pooled for each in found):
-        every = earlier.harness.samples if subject.is_device else earlier.harness.all_samples
+        every = earlier.harness.samples_for(subject)
         _judge(verdict, findings, [sample for sample in every if sample not in unseen])
     else:
         _judge(verdict, findings, until_failed())
@@ -126,15 +126,19 @@ def _direct(
     findings: dict[str, Finding],
 ) -> Iterator[tuple[Sample, Sequence[Feed], list[_Comparison]]]:
     """Run the subject as it is, and note in the findings what a user would measure."""
-    # A device compiles anew for each shape, and its own sums show on the samples.
-    for sample in samples or (harness.samples if subject.is_device else harness.all_samples):
+
+    def play(sample: Sample) -> tuple[Expected, list[Feed]]:
         expected = harness.answers[sample]
-        if not any(expected.steps):  # All lies behind an operator that does not run here.
+        return expected, _play(player, harness, subject, sample) if any(expected.steps) else []
+
+    samples = harness.samples_for(subject) if samples is None else samples
+    for sample, (expected, outputs) in player.each(play, samples, is_device=subject.is_device):
+        if not outputs:  # All lies behind an operator that does not run here.
             continue
-        outputs, compared = _play(player, harness, subject, sample), []
-        ports = {port.name for port in harness.baseline.graph.outputs}
+        compared = []
+        declared = {output.name for output in harness.baseline.graph.outputs}
         for step, given in enumerate(outputs):
-            for name in (k for k in expected.steps[step] if k in given or k in ports):
+            for name in (k for k in expected.steps[step] if k in given or k in declared):
                 got, tolerance = given.get(name), harness.tolerance(name)
                 rivals = [run[step][name] for run in (expected.steps, *expected.alternatives)]
                 nearest = min(
@@ -148,12 +152,12 @@ def _direct(
                 fresh = Finding(tolerance, moved=moved, is_compared=moved)
                 finding = findings.setdefault(name, fresh)
                 if sample not in harness.edges:
-                    _note(harness, finding, nearest)
+                    _note(harness, finding, sample, nearest)
                 compared.append(nearest)
         yield sample, outputs, compared
 
 
-def _note(harness: Harness, finding: Finding, compared: _Comparison) -> None:
+def _note(harness: Harness, finding: Finding, sample: Sample, compared: _Comparison) -> None:
     _, name, got, wanted, measured = compared
     finding.measure = finding.measure.worst(measured)
     if not (isinstance(got, np.ndarray) and got.size and got.shape == np.shape(wanted)):
@@ -163,7 +167,8 @@ def _note(harness: Harness, finding: Finding, compared: _Comparison) -> None:
         finding.next_token.add(got, wanted)
     activation = harness.decisions.activations.get(name)
     if activation and activation.node.op_type == "Softmax" and measured.error and is_float(got):
-        finding.on_a_close_call = max(finding.on_a_close_call, close_call_error(got, wanted))
+        worst = finding.on_a_close_call
+        worst[sample] = max(worst.get(sample, 0.0), close_call_error(got, wanted))
 
 
 def _play(player: Player, harness: Harness, subject: Subject, sample: Sample) -> list[Feed]:

@@ -35,9 +35,10 @@ def _strain(verdict: Verdict, name: str, sample: Sample, check: Check) -> float:
     if verdict.is_loose or sample in harness.edges:
         return check.excess / (1.0 if verdict.is_loose else _UNUSUAL)
     scatter = 0 if check.node or name in harness.state else _scatter(finding.elements, check.places)
+    close_call = finding.on_a_close_call.get(sample, 0.0) / finding.tolerance / _USUAL
     if sample in harness.held_out:
-        return check.excess / max(_UNUSUAL / (1 + scatter), _USUAL)
-    return max(check.excess * (1 + scatter), finding.on_a_close_call / finding.tolerance) / _USUAL
+        return max(check.excess / max(_UNUSUAL / (1 + scatter), _USUAL), close_call)
+    return max(check.excess * (1 + scatter) / _USUAL, close_call)
 
 
 def worst_strain(verdicts: Iterable[Verdict]) -> float:

@@ -31,7 +31,7 @@ class Reference(Protocol):
     def run(self, steps: Sequence[Feed]) -> Expected:
         """Run one sample from a fresh start; a model with no state gets one step.
 
-        Feeds use the imported model's input names, and leave out the state ports that the importer
+        Feeds use the imported model's input names, and leave out the state inputs that the importer
         added. Raises ``RunnerError`` if the source does not run on this sample.
         """
 

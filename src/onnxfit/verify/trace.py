@@ -113,11 +113,11 @@ def errors_before_obstacles(
         if np.isfinite(picks := last.truth[name]).all()
         if (picks != (picks[0] if first.sample is last.sample else first.truth[name])).any()
     }
-    for port in (port for port in harness.original.graph.outputs if port.name in outputs):
-        pending, seen = [port], {port}
+    for output in (output for output in harness.original.graph.outputs if output.name in outputs):
+        pending, seen = [output], {output}
         while pending:
             if (value := pending.pop()).name not in moving and (node := value.producer()):
                 pending += [each for each in read_values(node) if each not in seen]
                 seen.update(read_values(node))
-        found[name_of(port)] = {k: errors[k] for k in sorted(moving & set(map(name_of, seen)))}
+        found[name_of(output)] = {k: errors[k] for k in sorted(moving & set(map(name_of, seen)))}
     return found

@@ -58,10 +58,10 @@ def unround(model: ir.Model, keep: Collection[str] = (), *, regrid: bool = False
     """
     lifter = _Lifter(model, regrid)
     lifter.visit_graph(model.graph)
-    for port in list(model.graph.outputs):
-        if port in lifter.steps and port.name not in keep:
-            lifter.found.zero_points[name_of(port)] = lifter.zero_points.get(port, 0.0)
-            lifter.replace(b := Builder(model), port, lifter.as_steps(b, port), FLOAT)
+    for output in list(model.graph.outputs):
+        if output in lifter.steps and output.name not in keep:
+            lifter.found.zero_points[name_of(output)] = lifter.zero_points.get(output, 0.0)
+            lifter.replace(b := Builder(model), output, lifter.as_steps(b, output), FLOAT)
     remove_unused(model)
     return lifter.found
 
@@ -69,7 +69,7 @@ def unround(model: ir.Model, keep: Collection[str] = (), *, regrid: bool = False
 class _Lifter:
     def __init__(self, model: ir.Model, regrid: bool) -> None:
         self._model, self.found = model, Rounding()
-        self._varying = {port for graph in all_graphs(model.graph) for port in fed_inputs(graph)}
+        self._varying = {value for graph in all_graphs(model.graph) for value in fed_inputs(graph)}
         self._dequantized: set[ir.Value | None] = set()
         self._float_steps: set[ir.Value | None] = set()
         """The steps of quantisers that are spelt out."""

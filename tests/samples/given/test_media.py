@@ -69,7 +69,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     (tmp_path / "transformers.py").write_text("import not_installed")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     save_tokenizer(tmp_path)
-    with pytest.raises(InputError, match=r"pip install 'onnxfit\[transformers\]'"):
+    with pytest.raises(InputError, match=r'pip install "\.\[transformers\]"'):
         chosen(save_model(tmp_path, ENCODER), data={"text": "w1"})
 
 

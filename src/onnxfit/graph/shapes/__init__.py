@@ -53,20 +53,20 @@ def infer_shapes(model: ir.Model) -> None:
 
     An output keeps the shape that it declares, unless that is provably wrong.
     """
-    with inferred_ports(model.graph):
+    with inferred_outputs(model.graph):
         _infer_graph(model, model.graph)
 
 
 def infer_node(model: ir.Model, node: ir.Node) -> None:
     """Fill in the types and shapes of one node's outputs, as far as its inputs tell."""
-    ports = [(v, v.shape) for v in node.outputs if v.is_graph_output() and v.graph is model.graph]
+    outputs = [(v, v.shape) for v in node.outputs if v.is_graph_output() and v.graph is model.graph]
     infer_outputs(model, node)
-    for value, declared in ports:
+    for value, declared in outputs:
         _restore(value, declared)
 
 
 @contextmanager
-def inferred_ports(graph: ir.Graph) -> Iterator[None]:
+def inferred_outputs(graph: ir.Graph) -> Iterator[None]:
     """Set the outputs' declared shapes aside for a while, so that nothing is derived from them."""
     declared = [value.shape for value in graph.outputs]
     for value in graph.inputs:
@@ -77,7 +77,7 @@ def inferred_ports(graph: ir.Graph) -> Iterator[None]:
 
 
 def infer_outputs(model: ir.Model, node: ir.Node) -> bool:
-    """As ``infer_node``, but overwriting ports too.
+    """As ``infer_node``, but overwriting the graph's outputs too.
 
     Say whether the node is a sound standard one. Of those with bodies, only an If can count as one.
     """
@@ -104,19 +104,19 @@ def infer_outputs(model: ir.Model, node: ir.Node) -> bool:
     return True
 
 
-def _restore(port: ir.Value, declared: ir.Shape | None) -> None:
+def _restore(value: ir.Value, declared: ir.Shape | None) -> None:
     if declared is None:
         return
-    inferred, port.shape = port.shape, declared
+    inferred, value.shape = value.shape, declared
     if inferred is not None:
-        pairs = zip(dims(port) or (), inferred, strict=False)
+        pairs = zip(dims(value) or (), inferred, strict=False)
         clash = any(a is not None and isinstance(b, int) and a != b for a, b in pairs)
         if clash or len(declared) != len(inferred):
-            port.shape = inferred
+            value.shape = inferred
 
 
 def _assign(value: ir.Value, kind: ir.TypeProtocol | None, shape: _Shape) -> None:
-    if kind is not None and kind != value.type:  # An equal one would drop a port's denotation.
+    if kind is not None and kind != value.type:  # An equal one would drop the denotation.
         value.type = kind
     if shape is not None:
         if value.shape is None or sizes(value) != tuple(shape):
@@ -181,7 +181,7 @@ def _infer_control_flow(model: ir.Model, node: ir.Node, bodies: list[ir.Graph]) 
         _infer_sequence_map(model, node, body)
     else:
         for each in bodies:
-            with inferred_ports(each):  # An operator such as BeamSearch reads what they declare.
+            with inferred_outputs(each):  # An operator such as BeamSearch reads what they declare.
                 _infer_graph(model, each)
         _infer_from_schema(node, None)
     return False

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 import onnx_ir as ir
 
 from onnxfit.graph.scopes import subgraphs
-from onnxfit.graph.shapes import infer_outputs, inferred_ports, static_shape
+from onnxfit.graph.shapes import infer_outputs, inferred_outputs, static_shape
 from onnxfit.graph.shapes.sizes import elements
 from onnxfit.passes.rewrite import PINNED, REJECTED, Rule, kind, made_by, substitute
 from onnxfit.passes.simplify.branches import inline, taken_branch
@@ -77,7 +77,7 @@ def _sweep_bodies(
         inline(model, node, branch)
         return
     for body in bodies:
-        with inferred_ports(body) if node.domain else nullcontext():
+        with inferred_outputs(body) if node.domain else nullcontext():
             _sweep_graph(model, body, done)
     if is_if:
         infer_outputs(model, node)

@@ -69,10 +69,9 @@ def observe(harness: Harness, probes: Sequence[Sample] = ()) -> Observations:
     names = [*taps.names, *map(name_of, small)]
     totals, covered = _Totals(taps.outputs, len(names)), []
     with harness.open(subject, model) as player:
-        for sample in harness.samples:
-            totals.add(player.play(sample.steps()))
-        for edge in harness.edges:
-            totals.stretch(player.play(edge.steps()))
+        samples = [*harness.samples, *harness.edges]
+        for sample, steps in player.each(lambda each: list(player.play(each.steps())), samples):
+            (totals.stretch if sample in harness.edges else totals.add)(steps)
         for probe in probes:
             with contextlib.suppress(RunnerError, LimitError):
                 totals.stretch(player.play(probe.steps()))

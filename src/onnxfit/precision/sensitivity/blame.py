@@ -26,7 +26,9 @@ from onnxfit.verify.harness import Harness
 Item = ir.Node | ir.Value
 """A node that may be narrow, or a weight that may be stored so."""
 
-_MOST_DRAWS, _BUDGET = 4, 6e9
+WORK_BUDGET = 6e9
+"""The MACs of the forward runs that one blame is worth."""
+_MOST_DRAWS = 4
 """One projection can miss an error that lies in few elements, so cheap models get several."""
 _FAINT = 64
 """In smallest normal numbers: below this a value's error is no longer in proportion to it."""
@@ -63,7 +65,7 @@ def blame_roundings(
     if not meter.readings:
         return []
     total = backward.builder.Concat(*meter.readings, axis=0)
-    amounts = backward.run(total, int(np.clip(_BUDGET / (survey.all_work + 1), 1, _MOST_DRAWS)))
+    amounts = backward.run(total, int(np.clip(WORK_BUDGET / (survey.all_work + 1), 1, _MOST_DRAWS)))
     return [Blame(items, amounts[index] * factor) for items, index, factor in meter.accounts]
 
 

@@ -39,7 +39,7 @@ def load(key: int, model: bytes, root: str, optimise: bool, most_threads: int) -
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.use_env_allocators", "1")
     SESSIONS[key] = ort.InferenceSession(model, options, providers=[CPU])
-    return {port.name: port.type for port in SESSIONS[key].get_outputs()}
+    return {output.name: output.type for output in SESSIONS[key].get_outputs()}
 
 
 def try_fusions(model: bytes, root: str) -> None:
@@ -52,9 +52,9 @@ def try_fusions(model: bytes, root: str) -> None:
 
 def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
     session = SESSIONS[key]
-    names = [port.name for port in session.get_outputs()]
-    ports = (*session.get_inputs(), *session.get_outputs())
-    narrow = {port.name for port in ports if port.type == "tensor(bfloat16)"}
+    names = [output.name for output in session.get_outputs()]
+    declared = (*session.get_inputs(), *session.get_outputs())
+    narrow = {value.name for value in declared if value.type == "tensor(bfloat16)"}
     if not narrow:
         return dict(zip(names, session.run(None, feed)))
     fed = {name: _to_value(array, name in narrow) for name, array in feed.items()}

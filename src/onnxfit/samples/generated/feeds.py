@@ -14,6 +14,7 @@ from onnxfit.graph.tensors import Array
 from onnxfit.runtimes.session import Feed
 from onnxfit.samples.generated.roles import Kind
 from onnxfit.samples.generated.values import Shape, Text, as_type, fill
+from onnxfit.samples.hints import Hint
 from onnxfit.samples.inputs import Extent, InputSpec
 
 STEPS = 4
@@ -41,32 +42,32 @@ class Recipe:
         return replace(self, sizes={**self.sizes, **sizes})
 
 
-def make_steps(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> list[Feed]:
+def make_steps(specs: Sequence[InputSpec], recipe: Recipe, given: Feed) -> list[Feed]:
     """Complete the given inputs, and go on for some steps if the model has state."""
-    count = STEPS if any(port.is_state for port in ports) else 1
-    return list(itertools.islice(endless_steps(ports, recipe, given), count))
+    count = STEPS if any(spec.is_state for spec in specs) else 1
+    return list(itertools.islice(endless_steps(specs, recipe, given), count))
 
 
-def first_step(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> Feed:
-    return next(endless_steps(ports, recipe, given))
+def first_step(specs: Sequence[InputSpec], recipe: Recipe, given: Feed) -> Feed:
+    return next(endless_steps(specs, recipe, given))
 
 
-def endless_steps(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> Iterator[Feed]:
+def endless_steps(specs: Sequence[InputSpec], recipe: Recipe, given: Feed) -> Iterator[Feed]:
     """Yield the given inputs completed, and then each later step without its state."""
     rng = np.random.default_rng(recipe.seed)
-    shapes = choose_shapes(ports, recipe, given)
-    text = Text(main_length(ports, shapes), past_length(ports, shapes), recipe.seed % 2 == 1)
+    shapes = choose_shapes(specs, recipe, given)
+    text = Text(main_length(specs, shapes), past_length(specs, shapes), recipe.seed % 2 == 1)
     step: Feed = {}
-    for port in ports:
-        if port.name in given:
-            step[port.name] = given[port.name]
-        elif port.is_sequence:
-            items = range(0 if port.is_state else _SEQUENCE_ITEMS)
-            step[port.name] = [_make(port, shapes, recipe, rng, text) for _ in items]
-        elif not port.has_default:
-            step[port.name] = _make(port, shapes, recipe, rng, text)
-    stepping = [port for port in ports if port.name in step and not port.is_state]
-    tokens = new_tokens(ports)
+    for spec in specs:
+        if spec.name in given:
+            step[spec.name] = given[spec.name]
+        elif spec.is_sequence:
+            items = range(0 if spec.is_state else _SEQUENCE_ITEMS)
+            step[spec.name] = [_make(spec, shapes, recipe, rng, text) for _ in items]
+        elif not spec.has_default:
+            step[spec.name] = _make(spec, shapes, recipe, rng, text)
+    stepping = [spec for spec in specs if spec.name in step and not spec.is_state]
+    tokens = new_tokens(specs)
     while True:
         yield step
         if tokens is None:
@@ -82,78 +83,78 @@ def _step_length(tokens: InputSpec, text: Text) -> int:
     return text.length if is_chunk else tokens.axes[_time_axis(tokens)].declared or 1
 
 
-def choose_shapes(ports: Sequence[InputSpec], recipe: Recipe, given: Feed) -> dict[str, Shape]:
+def choose_shapes(specs: Sequence[InputSpec], recipe: Recipe, given: Feed) -> dict[str, Shape]:
     """Return each input's shape, agreeing with the given ones by dimension name or meaning."""
     shapes = {name: np.shape(array) for name, array in given.items() if not isinstance(array, list)}
     seen: dict[Extent | str | None, int] = {}
-    for port in ports:
-        for axis, size in zip(port.axes, shapes.get(port.name, ()), strict=False):
+    for spec in specs:
+        for axis, size in zip(spec.axes, shapes.get(spec.name, ()), strict=False):
             if axis.declared is None and axis.size in (None, size):
-                if "encoder" not in port.name or axis.extent is Extent.BATCH:
+                if not Hint.ENCODER.fits(spec.name) or axis.extent is Extent.BATCH:
                     seen.setdefault(axis.extent, size)  # A decoder's text has its own length.
                 seen.setdefault(axis.name if axis.extent is not Extent.TOTAL else None, size)
     sizes: dict[Extent | str | None, int] = {Extent.TOTAL: 0}
     sizes.update(recipe.sizes.items())
     sizes.update(seen)
-    for port in ports:
+    for spec in specs:
         shapes.setdefault(
-            port.name,
+            spec.name,
             tuple(
                 a.size if a.size is not None else sizes.get(a.name or a.extent, sizes[a.extent])
-                for a in port.axes
+                for a in spec.axes
             ),
         )
-    total = past_length(ports, shapes) + main_length(ports, shapes)
-    for port in ports:
-        if port.name not in given and port.dynamic(Extent.TOTAL):
-            shapes[port.name] = (*shapes[port.name][:-1], total)
+    total = past_length(specs, shapes) + main_length(specs, shapes)
+    for spec in specs:
+        if spec.name not in given and spec.dynamic(Extent.TOTAL):
+            shapes[spec.name] = (*shapes[spec.name][:-1], total)
     return shapes
 
 
-def past_length(ports: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
+def past_length(specs: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
     """Return how many tokens a cache holds."""
-    for port in ports:
-        for axis, size in zip(port.axes, shapes.get(port.name, ()), strict=False):
+    for spec in specs:
+        for axis, size in zip(spec.axes, shapes.get(spec.name, ()), strict=False):
             if axis.extent is Extent.PAST:
                 return size
     return 0
 
 
-def new_tokens(ports: Sequence[InputSpec]) -> InputSpec | None:
+def new_tokens(specs: Sequence[InputSpec]) -> InputSpec | None:
     """Return the input that brings a decoder its new tokens, or None if the model is no decoder."""
-    cached = any(axis.extent is Extent.PAST for port in ports for axis in port.axes)
-    if not cached and not any(port.role.kind is Kind.POSITIONS for port in ports):
+    cached = any(axis.extent is Extent.PAST for spec in specs for axis in spec.axes)
+    if not cached and not any(spec.role.kind is Kind.POSITIONS for spec in specs):
         return None
     candidates = [
-        port
-        for port in ports
-        if port.role.kind in (Kind.TOKENS, Kind.SIGNAL) and port.axes and not port.is_state
-        if not port.has_default and not port.dynamic(Extent.PAST)
+        spec
+        for spec in specs
+        if spec.role.kind in (Kind.TOKENS, Kind.SIGNAL) and spec.axes and not spec.is_state
+        if not spec.has_default and not spec.dynamic(Extent.PAST)
     ]
 
-    def likeness(port: InputSpec) -> tuple[bool, ...]:
-        name = port.name
+    def likeness(spec: InputSpec) -> tuple[bool, ...]:
+        name = spec.name
         return (
-            "encoder" not in name,
-            port.role.kind is Kind.TOKENS,
-            "decoder" in name,
-            "embed" in name,
+            not Hint.ENCODER.fits(name),
+            spec.role.kind is Kind.TOKENS,
+            Hint.DECODER.fits(name),
+            Hint.EMBEDDINGS.fits(name),
         )
 
     return max(candidates, key=likeness, default=None)
 
 
-def _time_axis(port: InputSpec) -> int:
-    """Return the axis along which a port's sequence runs."""
-    free = [at for at, axis in enumerate(port.axes) if axis.declared is None]
-    timed = [at for at in free if port.axes[at].extent in (Extent.LENGTH, Extent.AUDIO)]
-    return timed[0] if timed else min(1, len(port.axes) - 1)
+def _time_axis(spec: InputSpec) -> int:
+    """Return the axis along which an input's sequence runs."""
+    free = [at for at, axis in enumerate(spec.axes) if axis.declared is None]
+    timed = [at for at in free if spec.axes[at].extent in (Extent.LENGTH, Extent.AUDIO)]
+    return timed[0] if timed else min(1, len(spec.axes) - 1)
 
 
-def main_length(ports: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
+def main_length(specs: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
     """Return the length of the model's main sequence."""
-    signals = [p for p in ports if p.role.kind in _CONTENT and p.axes and not p.has_default]
-    main = new_tokens(ports) or max(
+    signals = [p for p in specs if p.role.kind in _CONTENT and p.axes and not p.has_default]
+    main = new_tokens(specs) or max(
         signals,
         key=lambda p: (
             not p.is_state,
@@ -169,47 +170,47 @@ def main_length(ports: Sequence[InputSpec], shapes: Mapping[str, Shape]) -> int:
 
 
 def _make(
-    port: InputSpec,
+    spec: InputSpec,
     shapes: Mapping[str, Shape],
     recipe: Recipe,
     rng: np.random.Generator,
     text: Text,
 ) -> Array:
-    shape = shapes[port.name]
+    shape = shapes[spec.name]
     if math.prod(shape) > MOST_ELEMENTS:
         raise InputError(
-            f"the input {port.name!r} would have the shape {list(shape)}, which is more than the "
+            f"the input {spec.name!r} would have the shape {list(shape)}, which is more than the "
             f"{MOST_ELEMENTS:,} elements that are generated; pass --data or --no-verify"
         )
-    if port.name in recipe.flags:
-        return as_type(np.full(shape, recipe.flags[port.name]), port)
-    if port.is_state:
-        return as_type(np.zeros(shape, np.int8), port)
-    if recipe.plain is not None and port.dtype.is_integer():
-        return as_type(np.full(shape, recipe.plain), port)
-    if port.role.kind is Kind.MASK and not _covers_past(port):
+    if spec.name in recipe.flags:
+        return as_type(np.full(shape, recipe.flags[spec.name]), spec)
+    if spec.is_state:
+        return as_type(np.zeros(shape, np.int8), spec)
+    if recipe.plain is not None and spec.dtype.is_integer():
+        return as_type(np.full(shape, recipe.plain), spec)
+    if spec.role.kind is Kind.MASK and not _covers_past(spec):
         text = replace(text, past=0)
-    if port.role.kind is Kind.MASK and len(shape) > 1 and not recipe.is_padded:
-        row = fill(port, (1, *shape[1:]), rng, replace(text, is_variant=False))
+    if spec.role.kind is Kind.MASK and len(shape) > 1 and not recipe.is_padded:
+        row = fill(spec, (1, *shape[1:]), rng, replace(text, is_variant=False))
         return row.repeat(shape[0], 0)
-    return fill(port, shape, rng, text)
+    return fill(spec, shape, rng, text)
 
 
-def _covers_past(port: InputSpec) -> bool:
-    return bool(port.axes) and port.axes[-1].extent is Extent.TOTAL
+def _covers_past(spec: InputSpec) -> bool:
+    return bool(spec.axes) and spec.axes[-1].extent is Extent.TOTAL
 
 
 def _stream(
-    port: InputSpec, before: Feed, given: bool, rng: np.random.Generator, text: Text
+    spec: InputSpec, before: Feed, given: bool, rng: np.random.Generator, text: Text
 ) -> Array:
     """Return the next input of a model whose state has a fixed size."""
-    array: Array = before[port.name]
-    if port.role.kind not in _CONTENT or port.is_sequence:
+    array: Array = before[spec.name]
+    if spec.role.kind not in _CONTENT or spec.is_sequence:
         return array
-    if port.role.kind is Kind.BOUNDED and array.size <= 4:  # A setting, not a signal.
+    if spec.role.kind is Kind.BOUNDED and array.size <= 4:  # A setting, not a signal.
         return array
     if not given:
-        return fill(port, array.shape, rng, text)
+        return fill(spec, array.shape, rng, text)
     # The user's own signal from another starting point: generated ones may be at another scale.
     if not array.size or not array.ndim:
         return array
@@ -218,34 +219,34 @@ def _stream(
 
 
 def _decode(
-    port: InputSpec, tokens: InputSpec, before: Feed, rng: np.random.Generator, text: Text
+    spec: InputSpec, tokens: InputSpec, before: Feed, rng: np.random.Generator, text: Text
 ) -> Array:
     """Return the next input of a decoder. What came from an encoder stays."""
-    array: Array = before[port.name]
-    kind = port.role.kind
+    array: Array = before[spec.name]
+    kind = spec.role.kind
     if kind is Kind.CACHE_SWITCH:
         return np.ones_like(array)
-    if kind is Kind.MASK and _covers_past(port):
-        return _grow_mask(port, array, text)
-    if port is not tokens and kind not in (*_COUNTERS, Kind.SEGMENTS):
+    if kind is Kind.MASK and _covers_past(spec):
+        return _grow_mask(spec, array, text)
+    if spec is not tokens and kind not in (*_COUNTERS, Kind.SEGMENTS):
         return array
     if kind in (Kind.LAST_POSITIONS, Kind.TOTAL_LENGTH):
-        return fill(port, array.shape, rng, text)
+        return fill(spec, array.shape, rng, text)
     shape = list(array.shape)
-    if shape and port.ranked:
-        axis = port.axes[at := _time_axis(port)]
+    if shape and spec.ranked:
+        axis = spec.axes[at := _time_axis(spec)]
         if axis.declared is None and axis.extent is not Extent.BATCH:
             shape[at] = text.length
     if kind is Kind.POSITIONS and array.ndim and array.size:
         following = array.max(-1, keepdims=True) + 1 + np.arange(shape[-1])
-        return as_type(np.minimum(following, port.role.high), port)
-    return fill(port, tuple(shape), rng, text)
+        return as_type(np.minimum(following, spec.role.high), spec)
+    return fill(spec, tuple(shape), rng, text)
 
 
-def _grow_mask(port: InputSpec, mask: Array, text: Text) -> Array:
-    if port.axes[-1].declared is not None:
+def _grow_mask(spec: InputSpec, mask: Array, text: Text) -> Array:
+    if spec.axes[-1].declared is not None:
         return mask
     if mask.ndim > 2:  # Queries by keys: the new token sees what the last one saw.
-        mask = np.repeat(mask[..., -1:, :], port.axes[-2].declared or text.length, -2)
-    new = as_type(np.full((*mask.shape[:-1], text.length), port.role.high), port)
+        mask = np.repeat(mask[..., -1:, :], spec.axes[-2].declared or text.length, -2)
+    new = as_type(np.full((*mask.shape[:-1], text.length), spec.role.high), spec)
     return np.concatenate([mask, new], -1)

@@ -21,14 +21,14 @@ _USUAL_SIZES = ((64, 16000, 224, 224), (128, 1024, 256, 256), (512, 48000, 512, 
 _SOME_PAST = 5
 
 
-def branches(ports: Sequence[InputSpec], given: Collection[str]) -> list[dict[str, float]]:
+def branches(specs: Sequence[InputSpec], given: Collection[str]) -> list[dict[str, float]]:
     """Return at least one setting of the flags not given, such that each takes all its values."""
     # With state, a merged decoder takes both of its branches within one sample.
-    kinds = {Kind.FLAG} if any(p.is_state for p in ports) else {Kind.FLAG, Kind.CACHE_SWITCH}
+    kinds = {Kind.FLAG} if any(p.is_state for p in specs) else {Kind.FLAG, Kind.CACHE_SWITCH}
     flags = {
-        port.name: port.role.values
-        for port in ports
-        if port.role.kind in kinds and not port.is_state and port.name not in given
+        spec.name: spec.role.values
+        for spec in specs
+        if spec.role.kind in kinds and not spec.is_state and spec.name not in given
     }
     turns = range(max(map(len, flags.values()), default=1))
     together = [tuple(values[turn % len(values)] for values in flags.values()) for turn in turns]
@@ -41,14 +41,14 @@ def branches(ports: Sequence[InputSpec], given: Collection[str]) -> list[dict[st
 class Recipes:
     """Recipes for one model. Many of those that it yields come to the same inputs."""
 
-    def __init__(self, model: ir.Model, ports: Sequence[InputSpec]) -> None:
-        self.model, self.ports = model, ports
+    def __init__(self, model: ir.Model, specs: Sequence[InputSpec]) -> None:
+        self.model, self.specs = model, specs
         # The strides in a model with tokens belong to its images or to a synthesiser.
         self.strided = {
-            port.name: extents
-            for port in ports
-            if port.role.kind in _STRIDED
-            if (extents := [extent for extent in _SPATIAL if port.dynamic(extent)])
+            spec.name: extents
+            for spec in specs
+            if spec.role.kind in _STRIDED
+            if (extents := [extent for extent in _SPATIAL if spec.dynamic(extent)])
         }
 
     @cached_property
@@ -85,7 +85,7 @@ class Recipes:
         yield likely
         shortest = {Extent.LENGTH: length.round(1), Extent.AUDIO: audio.round(1)}
         yield likely.resized({extent: size for extent, size in shortest.items() if size > 1})
-        if any(port.dynamic(Extent.PAST) for port in self.ports):
+        if any(spec.dynamic(Extent.PAST) for spec in self.specs):
             # Some decoders take one token at a time, and some cannot start from an empty past.
             yield likely.resized({Extent.LENGTH: 1})
             yield likely.resized({Extent.PAST: 0 if past else 1})
@@ -115,12 +115,12 @@ class Recipes:
     def _window(self, flags: Mapping[str, float]) -> int | None:
         """A streaming model takes one window of audio, which is half as long at half the rate."""
         line = self.strides.get(Extent.AUDIO, Stride())
-        if line.step == 1 or not any(port.is_memory for port in self.ports):
+        if line.step == 1 or not any(spec.is_memory for spec in self.specs):
             return None
         return line.round(1) // 2 if 8000 in flags.values() else line.round(1)
 
     def _past(self, flags: Mapping[str, float]) -> int:
         """A cache that is fed back starts empty; one that is not has to be filled to be tested."""
-        switches = [port.name for port in self.ports if port.role.kind is Kind.CACHE_SWITCH]
+        switches = [spec.name for spec in self.specs if spec.role.kind is Kind.CACHE_SWITCH]
         is_read = all(flags.get(name) for name in switches)
-        return _SOME_PAST if is_read and not any(port.is_state for port in self.ports) else 0
+        return _SOME_PAST if is_read and not any(spec.is_state for spec in self.specs) else 0

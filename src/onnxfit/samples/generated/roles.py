@@ -17,6 +17,7 @@ from onnxfit.graph.shapes import dims
 from onnxfit.samples.generated.scales import Scale
 from onnxfit.samples.generated.settings import setting_for, size_along
 from onnxfit.samples.generated.uses import Use
+from onnxfit.samples.hints import Hint
 
 Sizes = Sequence[int | None]
 
@@ -95,7 +96,7 @@ def read_role(name: str, dtype: ir.DataType, sizes: Sizes, uses: Sequence[Use]) 
         return role
     uses = [use for use in uses if use.trail.threshold is None]
     if dtype == ir.DataType.BOOL:
-        padded = len(sizes) > 1 or _named(name, "mask")
+        padded = len(sizes) > 1 or Hint.MASK.fits(name)
         return _mask(name, uses) if padded else Role(Kind.BOUNDED)
     if dtype.is_integer():
         return _integer_role(name, dtype, sizes, uses)
@@ -111,10 +112,6 @@ def _timestamp(uses: Sequence[Use]) -> Role | None:
         if origin is not None and _FLOAT32_INTEGERS < abs(origin) < _FLOAT64_INTEGERS:
             return Role(Kind.BOUNDED, *use.trail.undo(origin - 10, origin + 10))
     return None
-
-
-def _named(name: str, pattern: str) -> bool:
-    return re.search(pattern, name, re.IGNORECASE) is not None
 
 
 def _flag(dtype: ir.DataType, uses: Sequence[Use]) -> Role | None:
@@ -143,7 +140,7 @@ def _setting(uses: Sequence[Use], count: int) -> Role | None:
 def _mask(name: str, uses: Sequence[Use]) -> Role:
     """Most masks mark the content, but some, as PyTorch's ``key_padding_mask``, the padding."""
     penalised = next((value for value in map(_penalised_value, uses) if value is not None), None)
-    marks_padding = _named(name, "key_padding") if penalised is None else penalised == 1
+    marks_padding = Hint.MASK_OF_PADDING.fits(name) if penalised is None else penalised == 1
     return Role(Kind.MASK, 1, 0) if marks_padding else Role(Kind.MASK)
 
 
@@ -164,17 +161,17 @@ def _is_penalised(use: Use) -> bool:
 def _integer_role(name: str, dtype: ir.DataType, sizes: Sizes, uses: Sequence[Use]) -> Role:
     if role := _indices(name, uses) or _lengths(name, sizes, uses):
         return role
-    if _named(name, "mask") or any(map(_is_penalised, uses)):
+    if Hint.MASK.fits(name) or any(map(_is_penalised, uses)):
         return _mask(name, uses)
     if dtype.bitwidth <= 16 and (role := _stored_signal(name, dtype, sizes, uses)):
         return role
-    if _named(name, "pos(ition|_id|$)"):
+    if Hint.POSITIONS.fits(name):
         return Role(Kind.POSITIONS, 0, math.inf)
-    if _named(name, "^sr$|rate"):
+    if Hint.SAMPLE_RATE.fits(name):
         return Role(Kind.SETTING, values=(16000,))
     if len(sizes) > 1 and any(_tests_for_zero(use) for use in uses):
         return Role(Kind.MASK)
-    if len(sizes) <= 2 and _named(name, "size|shape|height|width"):
+    if len(sizes) <= 2 and Hint.SIZE.fits(name):
         return Role(Kind.SETTING, values=(64,))
     return Role(Kind.BOUNDED, 1, 7)  # Safe as a divisor, an exponent or a shift.
 
@@ -191,9 +188,9 @@ def _indices(name: str, uses: Sequence[Use]) -> Role | None:
         return None
     high = math.floor(min(span[1] for span in spans))
     low = min(max(0, *(math.ceil(span[0]) for span in spans)), high)
-    if _named(name, "pos(ition|_id|$)") or any(use.slot == "position_ids" for use in uses):
+    if Hint.POSITIONS.fits(name) or any(use.slot == "position_ids" for use in uses):
         return Role(Kind.POSITIONS, low, high)
-    return Role(Kind.SEGMENTS if _named(name, "type|segment") else Kind.TOKENS, low, high)
+    return Role(Kind.SEGMENTS if Hint.SEGMENTS.fits(name) else Kind.TOKENS, low, high)
 
 
 def _table_rows(use: Use) -> int | None:
@@ -233,7 +230,7 @@ def _lengths(name: str, sizes: Sizes, uses: Sequence[Use]) -> Role | None:
         if use.op_type in COMPARISONS - {"Equal"} and use.final:  # With a row of positions.
             positions = constant_tensor(use.other)
             return Role(Kind.LENGTHS, high=math.inf if positions is None else positions.size)
-    return Role(Kind.LENGTHS, high=math.inf) if _named(name, "len(s|gths?)?($|[_:])") else None
+    return Role(Kind.LENGTHS, high=math.inf) if Hint.LENGTHS.fits(name) else None
 
 
 def _stored_signal(name: str, dtype: ir.DataType, sizes: Sizes, uses: Sequence[Use]) -> Role | None:
@@ -271,11 +268,11 @@ def _float_role(name: str, sizes: Sizes, uses: Sequence[Use], count: int) -> Rol
         return role
     if any(map(_is_penalised, uses)):
         return _mask(name, uses)
-    if not _named(name, "mask") and (role := _quantized_floats(sizes, uses)):
+    if not Hint.MASK.fits(name) and (role := _quantized_floats(sizes, uses)):
         return role
     ends = [use for use in uses if use.final]
     image = _is_image(sizes, uses)
-    if _named(name, "mask") and not any(_SLIDING.search(use.op_type) for use in uses):
+    if Hint.MASK.fits(name) and not any(_SLIDING.search(use.op_type) for use in uses):
         if ends and all(_is_added(use) for use in ends):
             return Role(Kind.MASK, _ADDITIVE_PADDING, 0)
         return Role(Kind.MASK)
@@ -341,4 +338,4 @@ def _is_waveform(name: str, sizes: Sizes, uses: Sequence[Use]) -> bool:
             return True
         if use.op_type == "Conv" and (dims(use.other) or [])[1:2] == [1]:
             return True
-    return _named(name, "audio|wav|pcm|speech|sound|input_values")
+    return Hint.AUDIO.fits(name)

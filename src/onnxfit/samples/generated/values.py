@@ -35,31 +35,31 @@ class Text:
         return np.asarray(size - (shortened % 3) * (size // 4))
 
 
-def fill(port: InputSpec, shape: Shape, rng: np.random.Generator, text: Text) -> Array:
-    """Return values for a port, in its type."""
-    if port.role.kind is Kind.TEXT:
+def fill(spec: InputSpec, shape: Shape, rng: np.random.Generator, text: Text) -> Array:
+    """Return values for an input, in its type."""
+    if spec.role.kind is Kind.TEXT:
         return np.array(rng.choice(_WORDS, shape).tolist(), object).reshape(shape)
-    return as_type(_numbers(port, shape, rng, text) if math.prod(shape) else np.zeros(shape), port)
+    return as_type(_numbers(spec, shape, rng, text) if math.prod(shape) else np.zeros(shape), spec)
 
 
-def as_type(numbers: Array | float, port: InputSpec) -> Array:
+def as_type(numbers: Array | float, spec: InputSpec) -> Array:
     array = np.asarray(numbers)
-    if port.dtype == ir.DataType.STRING:
+    if spec.dtype == ir.DataType.STRING:
         return array.astype(str).astype(object)
-    if array.dtype.kind == "f" and (port.dtype.is_integer() or port.dtype == ir.DataType.BOOL):
+    if array.dtype.kind == "f" and (spec.dtype.is_integer() or spec.dtype == ir.DataType.BOOL):
         array = np.asarray(np.rint(array)).astype(np.int64)
-    return np.asarray(array.astype(port.dtype.numpy()), order="C")
+    return np.asarray(array.astype(spec.dtype.numpy()), order="C")
 
 
-def _numbers(port: InputSpec, shape: Shape, rng: np.random.Generator, text: Text) -> Array:
-    role = port.role
+def _numbers(spec: InputSpec, shape: Shape, rng: np.random.Generator, text: Text) -> Array:
+    role = spec.role
     match role.kind:
         case Kind.SIGNAL:
             mean, deviation = role.scale or (0, role.high)
             return np.asarray(mean + deviation * rng.standard_normal(shape, np.float32))
         case Kind.IMAGE:
             low = -role.high if role.may_be_centred and text.is_variant else role.low
-            return low + (role.high - low) * _pictures(port, shape, rng)
+            return low + (role.high - low) * _pictures(spec, shape, rng)
         case Kind.WAVEFORM:
             return role.high * _sounds(shape, rng)
         case Kind.TOKENS:
@@ -68,7 +68,7 @@ def _numbers(port: InputSpec, shape: Shape, rng: np.random.Generator, text: Text
             later = _columns(shape) * 2 > (shape[-1] if shape else 1)
             return np.asarray(np.minimum(role.low + later, role.high))
         case Kind.POSITIONS:
-            steps = np.arange(shape[0]).reshape(shape) if _is_column(port) else _columns(shape)
+            steps = np.arange(shape[0]).reshape(shape) if _is_column(spec) else _columns(shape)
             return np.asarray(np.minimum(role.low + text.past + steps, role.high))
         case Kind.MASK:
             return np.where(_visible(shape, text), role.high, role.low)
@@ -89,8 +89,8 @@ def _columns(shape: Shape) -> Array:
     return np.broadcast_to(np.arange(shape[-1]), shape) if shape else np.array(0)
 
 
-def _is_column(port: InputSpec) -> bool:
-    sizes = [axis.declared for axis in port.axes]
+def _is_column(spec: InputSpec) -> bool:
+    sizes = [axis.declared for axis in spec.axes]
     return len(sizes) == 2 and sizes[1] == 1 and (sizes[0] or 0) > 4
 
 
@@ -116,8 +116,8 @@ def _visible(shape: Shape, text: Text) -> Array:
     return np.asarray(visible)
 
 
-def _pictures(port: InputSpec, shape: Shape, rng: np.random.Generator) -> Array:
-    colours = channel_axis([axis.size for axis in port.axes]) or 0
+def _pictures(spec: InputSpec, shape: Shape, rng: np.random.Generator) -> Array:
+    colours = channel_axis([axis.size for axis in spec.axes]) or 0
     planes = np.moveaxis(np.empty(shape, np.float32), colours, -3)
     for index in np.ndindex(planes.shape[:-3]):
         planes[index] = photograph(rng, *planes.shape[-3:])

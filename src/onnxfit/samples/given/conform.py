@@ -41,7 +41,7 @@ class Given:
 class _Stack:
     """An input's values for one or more samples, each in the input's shape."""
 
-    port: InputSpec
+    spec: InputSpec
     values: Sequence[Any] | Array
 
 
@@ -59,7 +59,7 @@ def given_samples(records: Sequence[Record], media: Media, ledger: Ledger) -> It
     for record in records:
         try:
             places = [
-                (frozenset(stack.port.name for stack in stacks), part, index)
+                (frozenset(stack.spec.name for stack in stacks), part, index)
                 for part, stacks in enumerate(read(record))
                 for index in range(max(len(stack.values) for stack in stacks))
             ]
@@ -75,16 +75,16 @@ def given_samples(records: Sequence[Record], media: Media, ledger: Ledger) -> It
 def _take(read: Reader, record: Record, part: int, index: int) -> Feed:
     feed: Feed = {}
     for stack in read(record)[part]:
-        port, value = stack.port, stack.values[index % len(stack.values)]
+        spec, value = stack.spec, stack.values[index % len(stack.values)]
         try:
             if isinstance(value, list):
-                feed[port.name] = [convert(item, port.dtype) for item in value]
+                feed[spec.name] = [convert(item, spec.dtype) for item in value]
             else:
-                feed[port.name] = None if value is None else convert(np.asarray(value), port.dtype)
+                feed[spec.name] = None if value is None else convert(np.asarray(value), spec.dtype)
         except LossError as error:
-            got = _describe(port.name, np.asarray(value[0] if isinstance(value, list) else value))
+            got = _describe(spec.name, np.asarray(value[0] if isinstance(value, list) else value))
             raise _misfit(
-                record, f"{port.name!r} cannot be converted, as {error}", [port], [got]
+                record, f"{spec.name!r} cannot be converted, as {error}", [spec], [got]
             ) from None
     return feed
 
@@ -95,17 +95,17 @@ def _read(record: Record, media: Media) -> list[list[_Stack]]:
         parts = media.arrays(contents)
     except InputError as error:
         raise InputError(f"cannot use the sample {record.label}: {error}") from None
-    return [_stacks(record, arrays, media.ports) for arrays in parts]
+    return [_stacks(record, arrays, media.specs) for arrays in parts]
 
 
-def _stacks(record: Record, contents: Arrays, ports: Sequence[InputSpec]) -> list[_Stack]:
-    by_name = {port.name: port for port in ports}
+def _stacks(record: Record, contents: Arrays, specs: Sequence[InputSpec]) -> list[_Stack]:
+    by_name = {spec.name: spec for spec in specs}
     arrays = {str(name): _as_arrays(record, name, v, by_name) for name, v in contents.items()}
     try:
-        stacks = [_stack(port, array) for port, array in _assign(arrays, ports)]
+        stacks = [_stack(spec, array) for spec, array in _assign(arrays, specs)]
         _check_counts(stacks)
     except _MisfitError as error:
-        needed = [port for port in ports if not port.has_default or port.name in arrays]
+        needed = [spec for spec in specs if not spec.has_default or spec.name in arrays]
         got = [_describe(name, array) for name, array in arrays.items()]
         raise _misfit(record, str(error), needed, got) from None
     return _split_batch(stacks)
@@ -113,7 +113,7 @@ def _stacks(record: Record, contents: Arrays, ports: Sequence[InputSpec]) -> lis
 
 def _split_batch(stacks: list[_Stack]) -> list[_Stack]:
     """Cut a whole data set that came as one batch into small ones, which take less memory."""
-    batched = [stack for stack in stacks if stack.port.dynamic(Extent.BATCH)]
+    batched = [stack for stack in stacks if stack.spec.dynamic(Extent.BATCH)]
     if not batched or any(len(stack.values) > 1 for stack in stacks):
         return stacks
     if not all(_is_row_wise(stack) for stack in batched):
@@ -124,23 +124,23 @@ def _split_batch(stacks: list[_Stack]) -> list[_Stack]:
         return stacks
     step = int(np.clip(_BATCH_ELEMENTS * max(rows) // max(elements, 1), 1, _LARGEST_BATCH // 2))
     cuts = range(step, max(rows), step)
-    parts = {s.port.name: np.split(s.values[0], cuts) for s in batched}
-    return [_Stack(stack.port, parts.get(stack.port.name, stack.values)) for stack in stacks]
+    parts = {s.spec.name: np.split(s.values[0], cuts) for s in batched}
+    return [_Stack(stack.spec, parts.get(stack.spec.name, stack.values)) for stack in stacks]
 
 
 def _is_row_wise(stack: _Stack) -> bool:
     """Say whether the first axis is surely a batch, and not the points or boxes of one sample."""
-    port = stack.port
-    if not (port.ranked and isinstance(stack.values[0], np.ndarray)):
+    spec = stack.spec
+    if not (spec.ranked and isinstance(stack.values[0], np.ndarray)):
         return False
-    is_media = port.role.kind in (Kind.IMAGE, Kind.WAVEFORM)
-    is_named = "batch" in (port.axes[0].name or "").lower()
-    return port.dynamic(Extent.BATCH) == [0] and (is_media or is_named)
+    is_media = spec.role.kind in (Kind.IMAGE, Kind.WAVEFORM)
+    is_named = "batch" in (spec.axes[0].name or "").lower()
+    return spec.dynamic(Extent.BATCH) == [0] and (is_media or is_named)
 
 
-def _as_arrays(record: Record, name: str, value: Any, ports: Mapping[str, InputSpec]) -> Any:
+def _as_arrays(record: Record, name: str, value: Any, specs: Mapping[str, InputSpec]) -> Any:
     try:
-        if name in ports and ports[name].is_sequence and value is not None:
+        if name in specs and specs[name].is_sequence and value is not None:
             return [np.asarray(item) for item in value]
         return None if value is None else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:  # The last is PyTorch's.
@@ -154,20 +154,20 @@ def _describe(name: str, array: Any) -> str:
 
 
 def _misfit(
-    record: Record, problem: str, ports: Sequence[InputSpec], got: Sequence[str]
+    record: Record, problem: str, specs: Sequence[InputSpec], got: Sequence[str]
 ) -> InputError:
     return InputError(
         f"the sample {record.label} does not fit the model: {problem}\n"
-        f"  the model expects  {listing([str(port) for port in ports])}\n"
+        f"  the model expects  {listing([str(spec) for spec in specs])}\n"
         f"  the sample has     {listing(got)}"
     )
 
 
-def _assign(arrays: Mapping[str, Any], ports: Sequence[InputSpec]) -> list[tuple[InputSpec, Any]]:
+def _assign(arrays: Mapping[str, Any], specs: Sequence[InputSpec]) -> list[tuple[InputSpec, Any]]:
     """Pair arrays with inputs: by name, else in order, else where only one pairing fits."""
-    pairs = [(port, arrays[port.name]) for port in ports if port.name in arrays]
-    unfed = [port for port in ports if port.name not in arrays and not port.has_default]
-    known = {port.name for port in ports}
+    pairs = [(spec, arrays[spec.name]) for spec in specs if spec.name in arrays]
+    unfed = [spec for spec in specs if spec.name not in arrays and not spec.has_default]
+    known = {spec.name for spec in specs}
     strays = sorted((name for name in arrays if name not in known), key=lambda n: (len(n), n))
     if not arrays or not (pairs or unfed):
         raise _MisfitError("it feeds no input")
@@ -188,44 +188,44 @@ def _assign(arrays: Mapping[str, Any], ports: Sequence[InputSpec]) -> list[tuple
     return pairs + [(each[0], array) for each, array in zip(takers, loose, strict=True)]
 
 
-def _takers(ports: Sequence[InputSpec], array: Array) -> list[InputSpec]:
+def _takers(specs: Sequence[InputSpec], array: Array) -> list[InputSpec]:
     """Return the inputs that an array could be for, preferring those of its own rank and kind."""
-    able = [port for port in ports if _could_feed(port, array)]
-    able = [port for port in able if len(port.axes) == np.ndim(array)] or able
+    able = [spec for spec in specs if _could_feed(spec, array)]
+    able = [spec for spec in able if len(spec.axes) == np.ndim(array)] or able
     is_float = np.asarray(array).dtype.kind == "f"
-    return [port for port in able if port.dtype.is_floating_point() == is_float] or able
+    return [spec for spec in able if spec.dtype.is_floating_point() == is_float] or able
 
 
-def _could_feed(port: InputSpec, array: Array) -> bool:
+def _could_feed(spec: InputSpec, array: Array) -> bool:
     try:
-        convert(np.asarray(_stack(port, array).values[0]), port.dtype)
+        convert(np.asarray(_stack(spec, array).values[0]), spec.dtype)
     except (_MisfitError, LossError):
         return False
     return True
 
 
-def _stack(port: InputSpec, array: Any) -> _Stack:
+def _stack(spec: InputSpec, array: Any) -> _Stack:
     """Read an array as one sample, or as several along its first axis; with or without a batch."""
-    if array is None and not port.is_optional:
-        raise _MisfitError(f"{port.name!r} is not optional")
-    if port.is_sequence and isinstance(array, np.ndarray) and array.ndim:
+    if array is None and not spec.is_optional:
+        raise _MisfitError(f"{spec.name!r} is not optional")
+    if spec.is_sequence and isinstance(array, np.ndarray) and array.ndim:
         array = list(array)
-    if not (port.ranked and isinstance(array, np.ndarray)):
-        return _Stack(port, [array])
-    if port.change.quantization and array.dtype.kind in "iu":  # The source's own steps.
-        array = replace(port.change, transposed=False).from_source(array)
+    if not (spec.ranked and isinstance(array, np.ndarray)):
+        return _Stack(spec, [array])
+    if spec.change.quantization and array.dtype.kind in "iu":  # The source's own steps.
+        array = replace(spec.change, transposed=False).from_source(array)
     layouts = [array]
-    if port.change.transposed and array.ndim >= 3:
+    if spec.change.transposed and array.ndim >= 3:
         layouts.append(np.moveaxis(array, -1, -3))
     for each in layouts:
-        if (stacked := _as_samples(port, each)) is not None:
-            return _Stack(port, stacked)
-    raise _MisfitError(f"{port.name!r} has another shape")
+        if (stacked := _as_samples(spec, each)) is not None:
+            return _Stack(spec, stacked)
+    raise _MisfitError(f"{spec.name!r} has another shape")
 
 
-def _as_samples(port: InputSpec, array: Array) -> Array | None:
-    declared = [axis.declared for axis in port.axes]
-    batches = [at for at, axis in enumerate(port.axes) if axis.extent is Extent.BATCH]
+def _as_samples(spec: InputSpec, array: Array) -> Array | None:
+    declared = [axis.declared for axis in spec.axes]
+    batches = [at for at, axis in enumerate(spec.axes) if axis.extent is Extent.BATCH]
     batch = next((at for at in batches if declared[at] is None), 0)
     several = [array] if array.ndim and len(array) else []
     for stacked in (array[None], *several):
@@ -243,11 +243,11 @@ def _check_counts(stacks: Sequence[_Stack]) -> None:
     if len(counts) > 1:
         raise _MisfitError("its arrays stack different numbers of samples")
     for stack in stacks:
-        port, value = stack.port, stack.values[0]
-        if len(stack.values) > 1 or not (port.ranked and isinstance(value, np.ndarray)):
+        spec, value = stack.spec, stack.values[0]
+        if len(stack.values) > 1 or not (spec.ranked and isinstance(value, np.ndarray)):
             continue
-        if port.axes and port.axes[0].declared is None and len(value) in counts:
+        if spec.axes and spec.axes[0].declared is None and len(value) in counts:
             raise _MisfitError(
-                f"other arrays stack {len(value)} samples, but {port.name!r} could also be one "
+                f"other arrays stack {len(value)} samples, but {spec.name!r} could also be one "
                 "batch; give it a leading axis of samples too"
             )

@@ -20,6 +20,7 @@ from onnxfit.samples.given.processors import PREPROCESSOR, TOKENIZER, Processors
 from onnxfit.samples.given.records import Arrays, Contents, Json, Picture, Sound, Text
 from onnxfit.samples.given.sounds import pieces, read_sound, waveform_feeds
 from onnxfit.samples.given.tables import TEXT_COLUMNS, Row, Table, is_all_numbers, read_table
+from onnxfit.samples.hints import Hint
 from onnxfit.samples.inputs import InputSpec
 
 MOST_TOKENS = 512
@@ -37,7 +38,7 @@ _ENVELOPES = ("instances", "inputs")
 class Media:
     """How one model takes what is not arrays already."""
 
-    ports: Sequence[InputSpec]
+    specs: Sequence[InputSpec]
     image: Normalization | None = None
     models: Sequence[Path] = ()
     """The files beside which its tokenizer and its preprocessor lie."""
@@ -54,14 +55,14 @@ class Media:
             case Text(text, True) if self._reads_text and not is_all_numbers(text):
                 return self._texts(_passages(text))
             case Text(text):
-                return self._table(read_table(text, self.ports))
+                return self._table(read_table(text, self.specs))
             case Json(value):
                 return self._json(value)
         return self._fields([contents])
 
     @property
     def _needed(self) -> list[InputSpec]:
-        return [port for port in self.ports if not (port.has_default or port.is_state)]
+        return [spec for spec in self.specs if not (spec.has_default or spec.is_state)]
 
     @property
     def _reads_text(self) -> bool:
@@ -69,14 +70,14 @@ class Media:
         return any(p.role.kind in kinds or p.name == "input_ids" for p in self._needed)
 
     def _text_field(self, names: Sequence[str]) -> str | None:
-        if not self._reads_text or any(port.name in names for port in self.ports):
+        if not self._reads_text or any(spec.name in names for spec in self.specs):
             return None
         return next((name for name in TEXT_COLUMNS if name in names), None)
 
     def _table(self, table: Table) -> list[Arrays]:
         if column := self._text_field(table.names):
             return self._texts(table.column(column))
-        return [table.arrays(self.ports)]
+        return [table.arrays(self.specs)]
 
     def _fields(self, objects: Sequence[Arrays]) -> list[Arrays]:
         field = self._text_field(list(objects[0]))
@@ -85,7 +86,7 @@ class Media:
         return self._texts([str(text) for each in objects for text in np.ravel(each[field])])
 
     def _json(self, value: Any) -> list[Arrays]:
-        names = {port.name for port in self.ports}
+        names = {spec.name for spec in self.specs}
         if isinstance(value, dict) and not names & value.keys():
             value = next((value[key] for key in _ENVELOPES if key in value), value)
         items = value if isinstance(value, list) else [value]
@@ -109,11 +110,11 @@ class Media:
             raise InputError("it holds no text")
         if any(map(UNDECODED.search, texts)):
             raise InputError(NOT_UTF8)
-        if strings := [port for port in self._needed if port.dtype == ir.DataType.STRING]:
+        if strings := [spec for spec in self._needed if spec.dtype == ir.DataType.STRING]:
             shape = [axis.size or 1 for axis in strings[0].axes]
             return [{strings[0].name: np.full(shape, text, object)} for text in texts]
         takers = self._token_ports()
-        if "input_ids" not in takers or any("encoder" in port.name for port in self._needed):
+        if "input_ids" not in takers or any(Hint.ENCODER.fits(spec.name) for spec in self._needed):
             raise InputError("it is text, and the model takes none")
         if (settings := find_beside(self.models, TOKENIZER)) is None or not self.processors:
             raise InputError("it is text, and there is no tokenizer.json beside the model")
@@ -121,7 +122,7 @@ class Media:
         length = axes[-1].size if axes else 1
         limit = {"most": length or self.most_tokens, "is_padded": bool(length)}
         return [
-            {port.name: _fitted(tokens[name], port) for name, port in takers.items()}
+            {spec.name: _fitted(tokens[name], spec) for name, spec in takers.items()}
             for tokens in self.processors.call("tokenize", settings, texts=texts, **limit)
         ]
 
@@ -129,8 +130,8 @@ class Media:
         """Pair a tokenizer's outputs with inputs, by name or else by their use in the graph."""
         takers = {}
         for name, kind in _TOKENIZER_OUTPUTS.items():
-            alike = [port for port in self._needed if port.role.kind is kind]
-            able = [port for port in self._needed if port.name == name] or alike
+            alike = [spec for spec in self._needed if spec.role.kind is kind]
+            able = [spec for spec in self._needed if spec.name == name] or alike
             if len(able) == 1 and len(able[0].axes) <= 2:
                 takers[name] = able[0]
         return takers
@@ -138,28 +139,28 @@ class Media:
     def _sound(self, path: Path) -> list[Arrays]:
         sound, rate = read_sound(path)
         if (settings := find_beside(self.models, PREPROCESSOR)) is None or not self.processors:
-            return waveform_feeds(sound, rate, self.ports)
+            return waveform_feeds(sound, rate, self.specs)
         call = self.processors.call
         return [
             self._known(call("hear", settings, sound=s, rate=rate)) for s in pieces(sound, rate)
         ]
 
     def _picture(self, path: Path) -> Arrays:
-        port, settings = image_port(self.ports), find_beside(self.models, PREPROCESSOR)
-        if self.image or port.dtype.is_integer() or settings is None or not self.processors:
-            return {port.name: picture_feed(path, port, self.image)}
+        spec, settings = image_port(self.specs), find_beside(self.models, PREPROCESSOR)
+        if self.image or spec.dtype.is_integer() or settings is None or not self.processors:
+            return {spec.name: picture_feed(path, spec, self.image)}
         pixels = read_image(path, 3, None, None)
         features = self.processors.call("see", settings, pixels=pixels)
         values = features.pop("pixel_values", None)
-        if values is not None and channel_axis([a.size for a in port.axes]) == len(port.axes) - 1:
+        if values is not None and channel_axis([a.size for a in spec.axes]) == len(spec.axes) - 1:
             values = np.moveaxis(values, -3, -1)
-        return {p.name: features[p.name] for p in self.ports if p.name in features} | {
-            port.name: values
+        return {p.name: features[p.name] for p in self.specs if p.name in features} | {
+            spec.name: values
         }
 
     def _known(self, features: Mapping[str, Any]) -> Arrays:
         """Keep the features that are inputs. If the first is none, it is left without a name."""
-        known = {port.name: features[port.name] for port in self.ports if port.name in features}
+        known = {spec.name: features[spec.name] for spec in self.specs if spec.name in features}
         first = next(iter(features))
         if first not in known and len(self._needed) > len(known) + 1:
             raise InputError(f"it becomes {first}, and the model has no such input")
@@ -173,7 +174,7 @@ def _passages(text: str) -> list[str]:
     return [each.strip() for each in (paragraphs if len(paragraphs) > 1 else text.split("\n"))]
 
 
-def _fitted(row: Any, port: InputSpec) -> Any:
-    if port.role.kind is Kind.MASK:
-        row = np.where(row, port.role.high, port.role.low)
-    return np.repeat(row, port.axes[0].size or 1, 0) if len(port.axes) == 2 else row[0]
+def _fitted(row: Any, spec: InputSpec) -> Any:
+    if spec.role.kind is Kind.MASK:
+        row = np.where(row, spec.role.high, spec.role.low)
+    return np.repeat(row, spec.axes[0].size or 1, 0) if len(spec.axes) == 2 else row[0]

@@ -17,52 +17,52 @@ from onnxfit.samples.given.images import IMAGE_EXAMPLES, Normalization, read_ima
 from onnxfit.samples.inputs import InputSpec
 
 
-def picture_feed(path: Path, port: InputSpec, image: Normalization | None) -> Array:
+def picture_feed(path: Path, spec: InputSpec, image: Normalization | None) -> Array:
     """Return a picture in an input's layout, size and type."""
-    sizes = [axis.size for axis in port.axes]
+    sizes = [axis.size for axis in spec.axes]
     colours = channel_axis(sizes)
     if colours is None:  # A greyscale picture with no axis of colours.
-        pixels = _normalised(read_image(path, 1, *sizes[-2:]), port, image)[..., 0]
+        pixels = _normalised(read_image(path, 1, *sizes[-2:]), spec, image)[..., 0]
     else:
         height, width = [size for at, size in enumerate(sizes) if at != colours][-2:]
-        pixels = _normalised(read_image(path, sizes[colours] or 3, height, width), port, image)
+        pixels = _normalised(read_image(path, sizes[colours] or 3, height, width), spec, image)
         pixels = np.moveaxis(pixels, -1, colours - len(sizes))
     batch = [size or 1 for size in sizes[: len(sizes) - pixels.ndim]]
-    return as_type(np.broadcast_to(pixels, (*batch, *pixels.shape)), port)
+    return as_type(np.broadcast_to(pixels, (*batch, *pixels.shape)), spec)
 
 
-def image_port(ports: Sequence[InputSpec]) -> InputSpec:
-    needed = [port for port in ports if not (port.has_default or port.is_state)]
-    takers = [port for port in needed if port.role.kind is Kind.IMAGE]
+def image_port(specs: Sequence[InputSpec]) -> InputSpec:
+    needed = [spec for spec in specs if not (spec.has_default or spec.is_state)]
+    takers = [spec for spec in needed if spec.role.kind is Kind.IMAGE]
     # Of a picture and its mask, the picture is the one in colour.
-    takers = [port for port in takers if any(axis.size == 3 for axis in port.axes[-3:])] or takers
+    takers = [spec for spec in takers if any(axis.size == 3 for axis in spec.axes[-3:])] or takers
     if not takers and len(needed) == 1 and _is_plane(needed[0]):
         takers = needed
     if len(takers) != 1:
         problem = "several inputs take images" if takers else "no input has the shape of one"
         raise InputError(
             f"it is an image, but {problem}: the model expects "
-            f"{listing([str(port) for port in needed])}; save named arrays with numpy.savez"
+            f"{listing([str(spec) for spec in needed])}; save named arrays with numpy.savez"
         )
     return takers[0]
 
 
-def _is_plane(port: InputSpec) -> bool:
-    sizes = [axis.size for axis in port.axes]
+def _is_plane(spec: InputSpec) -> bool:
+    sizes = [axis.size for axis in spec.axes]
     is_square = len(sizes) == 3 and sizes[1] is not None and sizes[1] == sizes[2]
-    return is_square and port.role.kind is not Kind.TOKENS
+    return is_square and spec.role.kind is not Kind.TOKENS
 
 
-def _normalised(pixels: Array, port: InputSpec, image: Normalization | None) -> Array:
-    if not port.dtype.is_integer():
+def _normalised(pixels: Array, spec: InputSpec, image: Normalization | None) -> Array:
+    if not spec.dtype.is_integer():
         if image is None:
             raise UsageError(
-                f"the input {port.name!r} takes floats, and no preprocessor_config.json beside the "
+                f"the input {spec.name!r} takes floats, and no preprocessor_config.json beside the "
                 f"model says how pixels become those; say so with {IMAGE_EXAMPLES}"
             )
         return image.apply(pixels)
     if image is None or image == Normalization(bgr=image.bgr):
         raw = (image or Normalization()).apply(pixels)
-        return raw - 128 if port.dtype == ir.DataType.INT8 else raw
-    scale, zero_point = next(filter(None, (use.quantization for use in port.uses)), (1, 0))
-    return (image.apply(pixels) / scale + zero_point).clip(port.dtype.min, port.dtype.max)
+        return raw - 128 if spec.dtype == ir.DataType.INT8 else raw
+    scale, zero_point = next(filter(None, (use.quantization for use in spec.uses)), (1, 0))
+    return (image.apply(pixels) / scale + zero_point).clip(spec.dtype.min, spec.dtype.max)

@@ -61,7 +61,8 @@ class Processors:
             return self._child.call(function, stage, folder=str(settings.parent), **arguments)
         except MissingRuntimeError as error:
             raise InputError(
-                f"{settings.name} needs a library: pip install 'onnxfit[transformers]' ({error})"
+                f'{settings.name} needs the extra "transformers": pip install ".[transformers]" in'
+                f" the folder of onnxfit ({error})"
             ) from None
         except RunnerError as error:
             raise InputError(str(error)) from None

@@ -41,10 +41,10 @@ def pieces(sound: Array, rate: int) -> list[Array]:
     return np.array_split(sound, -(-len(sound) // (PIECE_SECONDS * rate)))
 
 
-def waveform_feeds(sound: Array, rate: int, ports: Sequence[InputSpec]) -> list[Arrays]:
+def waveform_feeds(sound: Array, rate: int, specs: Sequence[InputSpec]) -> list[Arrays]:
     """Give a sound to the input that takes one, in windows if that has a length."""
-    needed = [port for port in ports if not (port.has_default or port.is_state)]
-    takers = [port for port in needed if port.role.kind is Kind.WAVEFORM]
+    needed = [spec for spec in specs if not (spec.has_default or spec.is_state)]
+    takers = [spec for spec in needed if spec.role.kind is Kind.WAVEFORM]
     if not takers and len(needed) == 1 and _is_line(needed[0]):
         takers = needed
     if len(takers) != 1:
@@ -52,23 +52,23 @@ def waveform_feeds(sound: Array, rate: int, ports: Sequence[InputSpec]) -> list[
             "it is a sound, but there is no preprocessor_config.json beside the model, and no one"
             f" input takes a waveform: the model expects {listing(list(map(str, needed)))}"
         )
-    (port,) = takers
-    sizes = [axis.size for axis in port.axes]
+    (spec,) = takers
+    sizes = [axis.size for axis in spec.axes]
     time = max(range(len(sizes)), key=lambda at: (sizes[at] or 2.5, at))
     if window := sizes[time]:
         parts = list(np.pad(sound, (0, -len(sound) % window)).reshape(-1, window))
     else:
         parts = pieces(sound, rate)
-    scale = port.role.high if port.role.kind is Kind.WAVEFORM else 1
+    scale = spec.role.high if spec.role.kind is Kind.WAVEFORM else 1
 
     def feed(part: Array) -> Arrays:
         shape = [len(part) if at == time else size or 1 for at, size in enumerate(sizes)]
         line = part.reshape([-1 if at == time else 1 for at in range(len(sizes))])
-        return {port.name: as_type(np.broadcast_to(line * scale, shape), port)}
+        return {spec.name: as_type(np.broadcast_to(line * scale, shape), spec)}
 
     return list(map(feed, parts))
 
 
-def _is_line(port: InputSpec) -> bool:
-    long_axes = [axis for axis in port.axes[len(port.axes) > 1 :] if axis.size != 1]
-    return port.dtype.is_floating_point() and len(long_axes) == 1
+def _is_line(spec: InputSpec) -> bool:
+    long_axes = [axis for axis in spec.axes[len(spec.axes) > 1 :] if axis.size != 1]
+    return spec.dtype.is_floating_point() and len(long_axes) == 1

@@ -48,10 +48,10 @@ class Table:
         at = self.names.index(name)
         return [row.cells[at] for row in self.rows]
 
-    def arrays(self, ports: Sequence[InputSpec]) -> Arrays:
+    def arrays(self, specs: Sequence[InputSpec]) -> Arrays:
         """Give each input the column of its name, or else the only input all the features."""
-        named = [port for port in ports if _key(port.name) in self.names and _width(port) == 1]
-        needed = [port for port in ports if not (port.has_default or port.is_state)]
+        named = [spec for spec in specs if _key(spec.name) in self.names and _width(spec) == 1]
+        needed = [spec for spec in specs if not (spec.has_default or spec.is_state)]
         if len(named) < len(needed) > 1 and any(map(UNDECODED.search, self.names)):
             raise InputError(NOT_UTF8)
         if named:
@@ -60,30 +60,30 @@ class Table:
             raise InputError(f"its header has to name the inputs {listing(list(map(str, needed)))}")
         return {needed[0].name: self._values(needed[0], self._features(needed[0]))}
 
-    def _features(self, port: InputSpec) -> list[int]:
+    def _features(self, spec: InputSpec) -> list[int]:
         """Leave out an index, a label and columns of words, unless the model needs them."""
-        columns, width = list(range(count := len(self.rows[0].cells))), _width(port)
+        columns, width = list(range(count := len(self.rows[0].cells))), _width(spec)
         if count != width and self.names:
             columns = [at for at in columns if not _NO_FEATURE.fullmatch(self.names[at])]
-        if len(columns) != width and port.dtype != ir.DataType.STRING:
+        if len(columns) != width and spec.dtype != ir.DataType.STRING:
             columns = [at for at in columns if any(_is_number(r.cells[at]) for r in self.rows)]
         if not columns or (width not in (None, len(columns)) and count != 1):
             raise InputError(
                 f"it has {len(columns)} columns of features among {count}, and the model expects"
-                f" {port}; remove the others, or give them the header id or label"
+                f" {spec}; remove the others, or give them the header id or label"
             )
         return columns
 
-    def _values(self, port: InputSpec, columns: Sequence[int]) -> Array:
-        if port.dtype == ir.DataType.STRING:
+    def _values(self, spec: InputSpec, columns: Sequence[int]) -> Array:
+        if spec.dtype == ir.DataType.STRING:
             values = np.array([[row.cells[at] for at in columns] for row in self.rows], object)
         else:
             read = self._number
             values = np.array([[read(row.cells[at], row) for at in columns] for row in self.rows])
-        sizes = [axis.declared for axis in port.axes]
-        if len(columns) == 1 and (len(sizes) < 2 or _width(port) != 1):
+        sizes = [axis.declared for axis in spec.axes]
+        if len(columns) == 1 and (len(sizes) < 2 or _width(spec) != 1):
             return values[:, 0]
-        if len(sizes) > 2 and _width(port) == len(columns):  # Such as the pixels of a digit.
+        if len(sizes) > 2 and _width(spec) == len(columns):  # Such as the pixels of a digit.
             return values.reshape(-1, *(size or 1 for size in sizes[1:]))
         return values
 
@@ -114,11 +114,11 @@ class Table:
             ) from None
 
 
-def read_table(text: str, ports: Sequence[InputSpec]) -> Table:
+def read_table(text: str, specs: Sequence[InputSpec]) -> Table:
     """Split text into a header and rows. Lines above those, such as a title, are passed over."""
     rows = _split(text)
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-    known = {*TEXT_COLUMNS, *(_key(port.name) for port in ports)}
+    known = {*TEXT_COLUMNS, *(_key(spec.name) for spec in specs)}
     full = [at for at, row in enumerate(rows) if len(row.cells) == width]
     numeric = next((at for at in full if any(map(_is_number, rows[at].cells))), None)
     start = full[0] if numeric is None else numeric
@@ -186,8 +186,8 @@ def _is_grouped(cell: str, mark: str) -> bool:
     return (match := _GROUPED.fullmatch(cell)) is not None and match[1] == mark
 
 
-def _width(port: InputSpec) -> int | None:
+def _width(spec: InputSpec) -> int | None:
     """Return how many numbers make one row of an input, if that is fixed."""
-    sizes = [axis.declared for axis in port.axes]
+    sizes = [axis.declared for axis in spec.axes]
     sizes = sizes if len(sizes) == 1 and sizes[0] else sizes[1:]
     return None if None in sizes else math.prod(size or 1 for size in sizes)

@@ -139,14 +139,14 @@ def find_decisions(model: ir.Model) -> Decisions:
     behind = _outputs_behind(graph, deciding)
     result.found = [_decision(node, kind, behind[node]) for node, kind in deciding.items()]
     decided = result.decided
-    for port in graph.outputs:
-        name = name_of(port)
-        if (last := last_activation(port)) is not None and last.outputs[0] in signal:
+    for output in graph.outputs:
+        name = name_of(output)
+        if (last := last_activation(output)) is not None and last.outputs[0] in signal:
             result.activations[name] = _decision(last, Kind.SATURATION, frozenset([name]))
-        if name in decided and (port in selected or port not in smooth):
+        if name in decided and (output in selected or output not in smooth):
             result.discrete.add(name)
-        result.ids.update([name] if port in ids else ())
-        result.constant.update([name] if port not in varying else ())
+        result.ids.update([name] if output in ids else ())
+        result.constant.update([name] if output not in varying else ())
     result.found += result.activations.values()
     return result
 
@@ -220,8 +220,8 @@ def _ports_reached(value: ir.Value, through: Collection[str]) -> Iterator[str]:
 
 
 def _outputs_behind(graph: ir.Graph, nodes: Collection[ir.Node]) -> dict[ir.Node, frozenset[str]]:
-    ports = list(graph.outputs)
-    reach = {port: 1 << index for index, port in enumerate(ports)}
+    outputs = list(graph.outputs)
+    reach = {output: 1 << index for index, output in enumerate(outputs)}
     found = {}
     for node in reversed(graph) if nodes else ():
         bits = 0
@@ -230,5 +230,5 @@ def _outputs_behind(graph: ir.Graph, nodes: Collection[ir.Node]) -> dict[ir.Node
         for value in read_values(node):
             reach[value] = reach.get(value, 0) | bits
         if node in nodes:
-            found[node] = frozenset(name_of(p) for i, p in enumerate(ports) if bits >> i & 1)
+            found[node] = frozenset(name_of(p) for i, p in enumerate(outputs) if bits >> i & 1)
     return found

@@ -1,4 +1,4 @@
-"""Finding a source's decisions in a result, and giving both the ports to look at them by."""
+"""Finding a source's decisions in a result, and giving both the outputs to look at them by."""
 
 from __future__ import annotations
 
@@ -48,8 +48,8 @@ class Pair:
     def feed_operands(self, model: ir.Model, suffix: str = "") -> None:
         """Make the node read new inputs of the model. All others read what they did."""
         for value, name in zip(self.operands, operand_names(self.decision), strict=True):
-            model.graph.inputs.append(port := ir.Value(name=name + suffix, type=value.type))
-            self.redirect(value, port)
+            model.graph.inputs.append(each := ir.Value(name=name + suffix, type=value.type))
+            self.redirect(value, each)
 
     def redirect(self, old: ir.Value, new: ir.Value) -> None:
         inside = set(with_nested(self.node))
@@ -75,14 +75,14 @@ def matching_axes(theirs: Array, ours: Array) -> Axes | None:
 def pair_decisions(decisions: Decisions, model: ir.Model) -> dict[Decision, Pair]:
     """Pair by name or, where another tool has renamed the nodes, by their order."""
     nodes = {node.name: node for node in model.graph}
-    ports = {port.name: port for port in model.graph.outputs}
+    outputs = {output.name: output for output in model.graph.outputs}
     values = {value.name: value for value in defined_values(model.graph)}
     in_order: dict[Decision, ir.Node] | None = None
     pairs = {}
     for decision in (each for each in decisions.found if each.outputs):
         node = nodes.get(decision.node.name)
         if decision.kind is Kind.SATURATION:
-            node = last_activation(ports.get(min(decision.outputs)))
+            node = last_activation(outputs.get(min(decision.outputs)))
         elif node is None or node.op_type != decision.node.op_type:
             in_order = _by_order(decisions, model) if in_order is None else in_order
             node = in_order.get(decision)
