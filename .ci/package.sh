@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs onnxfit from a wheel and from a git URL, away from the checkout, and converts a model.
+# Installs onnxfit away from the checkout (from a wheel, from a git URL, and beside onnxruntime-gpu),
+# and converts a model.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 folder=$(mktemp -d)
@@ -14,4 +15,14 @@ for package in dist/*.whl "git+file://$checkout"; do
     venv/bin/onnxfit convert example.onnx --precision fp16 --target cpu --report report.html
     test -f venv/lib/python*/site-packages/onnxfit/py.typed
     venv/bin/pip uninstall --quiet --yes onnxfit
+done
+
+# Beside another build of ONNX Runtime, that build stays, and does the job.
+venv/bin/pip uninstall --quiet --yes onnxruntime
+venv/bin/pip install --quiet onnxruntime-gpu==1.32.0
+venv/bin/pip install --quiet --constraint "$checkout/requirements.lock" "$checkout"
+ORT_DISABLE_TELEMETRY=1 venv/bin/python -c \
+    'import onnxruntime; assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()'
+for target in cpu cuda; do # With no driver, listing CUDA's kernels must take nothing down.
+    venv/bin/onnxfit convert example.onnx --precision fp16 --target $target
 done

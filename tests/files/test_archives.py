@@ -60,7 +60,7 @@ def test_a_compressed_file_converts(tmp_path):
     ("files", "cause"),
     [
         ({"a.onnx": CONTENT, "b/c.onnx": CONTENT}, "several models.*a.onnx.*b/c.onnx"),
-        ({"README": b"hello", "labels.txt": b"cat"}, "no model, only README"),
+        ({"README": b"hello", "labels.txt": b"cat"}, "no model, only .*README"),
         ({"../out.onnx": CONTENT}, "points outside"),
         ({"a\\..\\..\\out.onnx": CONTENT}, "points outside"),
         ({"C:out.onnx": CONTENT}, "points outside"),

@@ -46,6 +46,8 @@ def convert_in_a_process(folder, prelude, stage=None, action=""):
     """Convert over an earlier output with external data, doing something when a stage begins."""
     script = f"""
 import os, resource, signal, sys, onnxfit.cli, psutil
+for number in (signal.SIGINT, signal.SIGHUP):  # A job in the background inherits them ignored.
+    signal.signal(number, signal.SIG_DFL)
 {prelude}
 def progress(stage):
     if stage == {stage!r}:

@@ -60,6 +60,7 @@ def test_a_changed_source_is_named_and_nothing_is_written(tmp_path, make, stage,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there no time shows a change that sets its time back")
 def test_check_notices_a_change_in_either_model(tmp_path):
     paths = [dense_model(tmp_path, name=name) for name in ("a.onnx", "b.onnx")]
     for victim in paths:
