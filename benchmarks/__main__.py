@@ -12,7 +12,7 @@ from pathlib import Path
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import models
-from benchmarks.suites import SUITES, Bench, Row
+from benchmarks.suites import GROUP, SUITES, Row, Setup
 
 
 def main() -> None:
@@ -32,21 +32,25 @@ def main() -> None:
         arguments.models = [Path("build", "benchmark-models")]
         models.fetch(*arguments.models)
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(
+        setup = Setup(
             models.find(arguments.models), Path(scratch), arguments.peer_python, arguments.rounds
         )
         for name in arguments.suites or SUITES:
-            bench.tidy()
+            setup.tidy()
             print(f"\n## {name}\n\n{SUITES[name].__doc__}\n", flush=True)
-            print(table(list(SUITES[name](bench))), flush=True)
+            print(table(list(SUITES[name](setup))), flush=True)
 
 
 def table(rows: list[Row]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    ratios = {c: [row[c] for row in rows if isinstance(row.get(c), float)] for c in columns}
-    if "tool" not in columns and any(ratios.values()):
-        for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
-            rows = [*rows, {columns[0]: label, **{c: summary(r) for c, r in ratios.items() if r}}]
+    columns = list(dict.fromkeys(column for row in rows for column in row if column != GROUP))
+    if "tool" not in columns and len(rows) > 1:
+        groups = dict.fromkeys(str(row[GROUP]) for row in rows if GROUP in row)
+        parts = {f", {name}": [row for row in rows if row[GROUP] == name] for name in groups}
+        for name, part in (parts | {"": rows}).items():
+            ratios = {c: [row[c] for row in part if isinstance(row.get(c), float)] for c in columns}
+            for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
+                if totals := {c: summary(r) for c, r in ratios.items() if r}:
+                    rows = [*rows, {columns[0]: label + name, **totals}]
     cells = [[row.get(column, "") for column in columns] for row in rows]
     lines = [columns, ["---"] * len(columns), *cells]
     return "\n".join(

@@ -7,7 +7,7 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -27,6 +27,8 @@ class FailedError(Exception):
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    cpu_seconds: float
+    """Of all its processes together."""
     resident_bytes: int
     """The peak of the resident memory of all its processes together, mapped files included."""
     private_bytes: int
@@ -47,15 +49,18 @@ def race(commands: Mapping[str, Command], rounds: int, tidy: Callable[[], None])
     for _ in range(rounds):
         for name, cost in costs.items():
             tidy()
-            start = time.perf_counter()
+            start, cpu = time.perf_counter(), _children_s_time()
             _start(commands[name]).wait()
-            seconds = min(cost.seconds, time.perf_counter() - start)
-            costs[name] = Cost(seconds, cost.resident_bytes, cost.private_bytes)
+            costs[name] = replace(
+                cost,
+                seconds=min(cost.seconds, time.perf_counter() - start),
+                cpu_seconds=min(cost.cpu_seconds, _children_s_time() - cpu),
+            )
     return costs
 
 
 def watch(command: Command) -> Cost:
-    start, resident, private = time.perf_counter(), 0, 0
+    start, cpu, resident, private = time.perf_counter(), _children_s_time(), 0, 0
     process = _start(command)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -65,9 +70,16 @@ def watch(command: Command) -> Cost:
         time.sleep(0.004)
     if process.returncode:
         raise FailedError(f"exit {process.returncode}: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - start, resident, private)
+    return Cost(time.perf_counter() - start, _children_s_time() - cpu, resident, private)
+
+
+def _children_s_time() -> float:
+    """Windows does not count it, so there the clock stands in."""
+    times = os.times()
+    return time.perf_counter() if os.name == "nt" else times.children_user + times.children_system
 
 
 def _start(command: Command) -> psutil.Popen:
-    quiet = subprocess.DEVNULL
-    return psutil.Popen(command, env=os.environ | _QUIET, stdout=quiet, stderr=quiet)
+    quiet, environment = subprocess.DEVNULL, os.environ | _QUIET
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Or a clone is compiled anew for each run.
+    return psutil.Popen(command, env=environment, stdout=quiet, stderr=quiet)

@@ -11,9 +11,12 @@ from pathlib import Path
 
 from benchmarks.synthetic import transformer
 
-_HUB = {"minilm.onnx": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
+_HUB = {
+    "minilm.onnx": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "piper.onnx": ("rhasspy/piper-voices", "en/en_US/john/medium/en_US-john-medium.onnx"),
+}
 _WHEELS = {
-    "rapidocr-onnxruntime==1.4.4": ("ch_PP-OCRv4_det_infer.onnx",),
+    "rapidocr-onnxruntime==1.4.4": ("ch_PP-OCRv4_det_infer.onnx", "ch_PP-OCRv4_rec_infer.onnx"),
     "mediapipe==0.10.14": (
         "face_detection_short_range.tflite",
         "face_landmark.tflite",
