@@ -270,13 +270,14 @@ def test_bytes_are_put_between_quantisers_with_their_own_grid(nodes):
     assert {scale.const_value.numpy().item() for scale in scales} == {np.float32(0.02).item()}
 
 
-def test_lowered_steps_are_moved_about_without_their_zero_point():
+@pytest.mark.parametrize("name", ["opencv", "tensorrt"])
+def test_lowered_steps_are_moved_about_without_their_zero_point(name):
     text = """(float[n, 3] x, int8[n, 2] given) => (float[?, n] y, int8[n, 5] joined) {
         q = QuantizeLinear(x, step, zero)  joined = Concat<axis=1>(q, given)
         c = Clip(joined, least)  t = Transpose(c)  y = DequantizeLinear(t, step, zero) }"""
     weights = {"step": np.float32(0.02), "zero": np.int8(-100), "least": np.int8(-120)}
     feed = {"x": normal(7, 3, std=3), "given": normal(7, 2, std=99).astype(np.int8)}
 
-    model, _ = fitted(text, load_profile("opencv"), feed, weights)
+    model, _ = fitted(text, load_profile(name), feed, weights)
 
     assert (op_counts(model)["Add"], op_counts(model)["Sub"]) == (1, 1)  # At the int8 ports.

@@ -170,15 +170,19 @@ def test_qnn_gets_the_gates_of_a_clipped_sum_right(saved):
         "s = Mul(x, x)  c = Mul(s, x)  m = Mul(c, k)  n = Add(x, m)  o = Mul(n, k)  t = Tanh(o)"
         " u = Add(t, k)  v = Mul(u, k)  y = Mul(x, v)",
         "v = ReduceSum<keepdims=0>(x, one)  m = Mul(v, k)  y = Mul(x, m)",
+        "c = Cast<to=1>(square)  w = Mul(c, scales)  h = MatMul(x, out)  m = MatMul(h, w)"
+        " y = MatMul(m, back)",
         "y = Slice(x, last, before, one, last)",
         "c = Cast<to=1>(stored)  g = Gather(c, zero)  w = Transpose(g)"
         " h = MatMul(x, w)  y = MatMul(h, g)",
     ],
-    ids=["cubes", "vectors", "backwards", "moved-weights"],
+    ids=["cubes", "vectors", "scales", "backwards", "moved-weights"],
 )
 def test_what_opencv_4_gets_wrong_is_avoided(nodes, saved):
     weights = {"k": np.float32(0.7), "one": [1], "last": [-1], "before": [-99], "zero": np.int64(0)}
     weights["stored"] = normal(1, 2048, 8, std=30).astype(np.int8)
+    weights |= {"square": normal(128, 128, std=30).astype(np.int8), "scales": normal(128)}
+    weights |= {"out": normal(8, 128), "back": normal(128, 8)}
     source = saved(f"(float[8, 8] x) => (float[8, 8] y) {{ {nodes} }}", weights, opset=17)
     feed = {"x": normal(8, 8)}
 

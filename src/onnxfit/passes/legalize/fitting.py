@@ -20,7 +20,7 @@ from onnxfit.passes.legalize.functions import expand_function
 from onnxfit.passes.legalize.integer_ranges import Ranges
 from onnxfit.passes.legalize.lowerings import LOWERINGS
 from onnxfit.passes.legalize.lowerings.registry import ERRORS, Lowering
-from onnxfit.passes.legalize.retyping import retype, retypings
+from onnxfit.passes.legalize.retyping import reads_shifted_steps, retype, retypings
 from onnxfit.passes.simplify.fold.constants import fold_constants, fold_elements
 from onnxfit.targets.profile import allows, element_name, has_function_body
 
@@ -70,6 +70,12 @@ class Fitter:
             self._under_way.pop()
         return None
 
+    def keep_in_floats(self, node: ir.Node) -> None:
+        """Between lowered quantisers, a node that fits would still bring their integers back."""
+        if node not in self._gone and reads_shifted_steps(node):
+            builds = self._retypings(node, types_of(node, schema_of(self._model, node)))
+            any(self._attempt(node, build, self._make_fit, keep=True) for _, build in builds)
+
     def _make_fit(self, node: ir.Node) -> bool:
         return self._fold(node) or self.fits(node) or self.replace(node) is not None
 
@@ -85,13 +91,15 @@ class Fitter:
         return folded is not None
 
     def _candidates(self, node: ir.Node, types: dict[str, str]) -> Iterator[tuple[str, Lowering]]:
-        schema = schema_of(self._model, node)
         if node.domain or not all(value is None or value.type for value in node.inputs):
             return
         for lowering in (*LOWERINGS.get(node.op_type, ()), expand_function):
             error = ERRORS.get(lowering)
             yield f"approximated by a polynomial, within {error:g}" if error else "", lowering
-        if schema is None:
+        yield from self._retypings(node, types)
+
+    def _retypings(self, node: ir.Node, types: dict[str, str]) -> Iterator[tuple[str, Lowering]]:
+        if (schema := schema_of(self._model, node)) is None:
             return
         for retyping in retypings(node, schema, self._ranges, self._rounds_float32):
             changed = {name: type_string(dtype) for name, dtype in retyping.items()}

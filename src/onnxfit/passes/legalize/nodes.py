@@ -44,7 +44,10 @@ def legalize(model: ir.Model, profile: Profile, *, planned: bool = True) -> list
     )
     nodes = [] if takes_all else all_nodes(model.graph)
     target, done = _Target(model, profile, planned), Counter[tuple[str, str]]()
-    for node in filter(target.lacks, nodes):
+    for node in nodes:
+        if not target.lacks(node):
+            target.keep_in_floats(node)
+            continue
         title = _title(model, node)
         if (how := target.fit(node, keep=True)) is None:
             stuck.append(_hopeless(model, node, profile))
@@ -124,6 +127,9 @@ class _Target:
             return not self._device.body_fits(node)
         # ONNX Runtime keeps shape arithmetic on the CPU on purpose, and folds constants there.
         return not (node in self._on_shapes and self.runs_on_cpu(node))
+
+    def keep_in_floats(self, node: ir.Node) -> None:
+        self._device.keep_in_floats(node)
 
     def runs_on_cpu(self, node: ir.Node) -> bool:
         return self._profile.falls_back and self._cpu.fits(node)

@@ -141,6 +141,12 @@ def retype(b: Builder, node: ir.Node, schema: Schema, retyping: Retyping) -> lis
     ]
 
 
+def reads_shifted_steps(node: ir.Node) -> bool:
+    """Say whether a node only selects or compares what a lowered quantiser has made integers."""
+    casts = (value for value in node.inputs if value and _before_exact_cast(value) is not value)
+    return node.op_type in _BY_ORDER and any(_zero_point(_before_exact_cast(v)) for v in casts)
+
+
 def plus_zero_point(b: Builder, steps: ir.Value, zero: float) -> ir.Value:
     """Shift whole numbers, in a way that ``less_zero_point`` undoes with no node."""
     if zero and (maker := (steps := b.Add(steps, zero)).producer()) is not None:

@@ -179,19 +179,21 @@ def _raise_to_three(model: ir.Model, node: ir.Node) -> None:
     substitute(model, node, take_name(model, result, node.outputs[0]))
 
 
-def _is_vector(value: ir.Value | None) -> bool:
-    return rank(value) == 1 and not is_fixed(value)
+def _vectors(node: ir.Node) -> list[ir.Value | None]:
+    """A constant vector is read rightly beside a computed value, and beside other vectors."""
+    among_weights = all(map(is_fixed, node.inputs)) and rank(node.outputs[0]) != 1
+    return [v for v in node.inputs if rank(v) == 1 and (among_weights or not is_fixed(v))]
 
 
 def _on_vectors(model: ir.Model) -> list[ir.Node]:
     binary = (node for node in all_nodes(model.graph) if kind(node) in _BINARY)
-    return [node for node in binary if rank(node.outputs[0]) and any(map(_is_vector, node.inputs))]
+    return [node for node in binary if rank(node.outputs[0]) and _vectors(node)]
 
 
 def _compute_on_rows(model: ir.Model, node: ir.Node) -> None:
     b, count = Builder(model, before=node), rank(node.outputs[0]) or 0
     row = [1] * max(count - 1, 1) + [-1]
-    inputs = [b.Reshape(value, row) if _is_vector(value) else value for value in node.inputs]
+    inputs = [b.Reshape(value, row) if value in _vectors(node) else value for value in node.inputs]
     result = copy_node(model, node, node, *inputs)
     result = b.Reshape(result, [-1]) if count == 1 else result
     substitute(model, node, take_name(model, result, node.outputs[0]))
