@@ -25,6 +25,7 @@ from onnxfit.importers.source import Source, Workspace
 from onnxfit.options import EVIDENCE_ORDER, Options, PathLike
 from onnxfit.passes.prepare import choose_type
 from onnxfit.passes.simplify.passes import FOLD_AFFINE
+from onnxfit.precision.centring import centred
 from onnxfit.precision.weights.support import Support
 from onnxfit.report.command import command_line, describe_source
 from onnxfit.report.result import Problem, Result
@@ -95,9 +96,11 @@ def convert(
                 prepared = preparation.without(())
                 examiner = examiner.planning_from(prepared.model)
 
-        # 6. If a pass is what moved the answers, do step 5 again without it.
+        # 6. Do step 5 again: without a pass that moved the answers, or with centred layers.
         if examiner is not None and outcome.is_out_of_tolerance:
             prepared, outcome = _without_culprits(preparation, prepared, outcome, drafts, examiner)
+        elif examiner is not None and not (outcome.problems or is_compressed):
+            outcome = _with_centred_layers(prepared, outcome, drafts, examiner)
 
         # 7. Say what was found, and let the files take their names.
         problems = outcome.problems or _too_little_evidence(outcome.found, options, notes)
@@ -159,6 +162,21 @@ def _without_culprits(
     other.notes.extend(f"The pass {name} was left out, since {why}." for name in names)
     second = drafts.settle(other, examiner.planning_from(other.model))
     return (prepared, outcome) if second.problems else (other, second)
+
+
+def _with_centred_layers(
+    prepared: Prepared, outcome: Outcome, drafts: Drafts, examiner: Examiner
+) -> Outcome:
+    if not (outcome.survey and (model := centred(examiner.harness, outcome.survey, outcome.plan))):
+        return outcome
+    (folder := drafts.path.with_name(".centred")).mkdir()
+    other = replace(drafts, path=folder / drafts.path.name, files=[])
+    second = other.settle(replace(prepared, model=model), examiner.planning_from(model))
+    if second.problems or (second.plan.narrow_share or 0) <= (outcome.plan.narrow_share or 0):
+        return outcome
+    drafts.files = other.files
+    prepared.notes.append("Convolutions have their inputs centred, so that they round better.")
+    return second
 
 
 def _source_notes(source: Source) -> list[str]:

@@ -34,7 +34,9 @@ def _strain(verdict: Verdict, name: str, sample: Sample, check: Check) -> float:
     harness, finding = verdict.harness, verdict.findings[name]
     if verdict.is_loose or sample in harness.edges:
         return check.excess / (1.0 if verdict.is_loose else _UNUSUAL)
-    scatter = 0 if check.node or name in harness.state else _scatter(finding.elements, check.places)
+    # A Softmax's error always lies in its close calls, and what those would show is measured.
+    places = math.inf if finding.on_a_close_call else check.places
+    scatter = 0 if check.node or name in harness.state else _scatter(finding.elements, places)
     close_call = finding.on_a_close_call.get(sample, 0.0) / finding.tolerance / _USUAL
     if sample in harness.held_out:
         return max(check.excess / max(_UNUSUAL / (1 + scatter), _USUAL), close_call)
