@@ -7,6 +7,8 @@ with a tap on every value is several times as long as the model.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from functools import partial
 from typing import NamedTuple
 
 import onnx
@@ -14,6 +16,7 @@ import onnx_ir as ir
 
 from onnxfit.graph.schemas import parse_type
 from onnxfit.graph.scopes import NESTING
+from onnxfit.runtimes.background import in_background
 
 _LONGEST_WHOLE, STAGE_NODES = 8000, 500
 
@@ -41,24 +44,45 @@ def split(
     Each of the ``shown`` results of nodes becomes an output of its stretch.
     """
     graph = model.graph
-    outputs, declared = (
-        [value.name for value in graph.output],
-        {value.name: value for value in graph.input},
-    )
+    outputs = [value.name for value in graph.output]
+    declared = {value.name: value for value in graph.input}
     if count_stages(model, shown) == 1:
         whole = onnx.ModelProto()
         whole.CopyFrom(model)
         whole.graph.output.extend(onnx.ValueInfoProto(name=k) for k in shown if k not in outputs)
         load(whole)
         return [Stage(list(declared), [])]
+
+    def load_next(part: onnx.ModelProto, inputs: list[str], passed_on: list[str]) -> None:
+        part.graph.input.extend(declared[name] for name in inputs)
+        types = load(part)
+        for name in passed_on:
+            value = ir.Value(name=name, type=parse_type(types[name]))
+            declared[name] = ir.serde.serialize_value(value)
+
+    stages: list[Stage] = []
+    wait: Callable[[], object] = tuple
+    for part, stage, passed_on in _parts(model, {*outputs, *shown}):
+        wait()  # Each is cut out while the one before it loads.
+        wait = in_background(partial(load_next, part, stage.inputs, passed_on))
+        stages.append(stage)
+    wait()
+    return stages
+
+
+def _parts(
+    model: onnx.ModelProto, wanted: AbstractSet[str]
+) -> Iterator[tuple[onnx.ModelProto, Stage, list[str]]]:
+    """Yield each stretch, as yet without its inputs, and what later ones read of it."""
+    graph = model.graph
     stretches = [graph.node[at : at + STAGE_NODES] for at in range(0, len(graph.node), STAGE_NODES)]
     reads = [dict.fromkeys(_reads(nodes)) for nodes in stretches]
     dense = {tensor.name: tensor for tensor in graph.initializer}
     sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-    unmade = [name for name in outputs if name in dense or name in sparse or name in declared]
+    known, outputs = ({value.name for value in each} for each in (graph.input, graph.output))
+    unmade = sorted(outputs & {*dense, *sparse, *known})
     reads[-1] |= dict.fromkeys(unmade)
     last_reader = {name: index for index, names in enumerate(reads) for name in names}
-    wanted, stages = {*outputs, *shown}, []
     for index, (nodes, names) in enumerate(zip(stretches, reads, strict=True)):
         made = [name for node in nodes for name in node.output[:] if name]
         passed_on = [name for name in made if last_reader.get(name, 0) > index]
@@ -68,22 +92,16 @@ def split(
         part = onnx.ModelProto(
             ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
         )
-        inputs = [name for name in names if name in declared]
         part.graph.name = graph.name
         part.graph.node.extend(nodes)
-        part.graph.input.extend(declared[name] for name in inputs)
         part.graph.initializer.extend(dense[name] for name in names if name in dense)
         part.graph.sparse_initializer.extend(sparse[name] for name in names if name in sparse)
         for name in dict.fromkeys(results):
             part.graph.output.add(name=name)
-        types = load(part)
-        for name in passed_on:
-            declared[name] = ir.serde.serialize_value(
-                ir.Value(name=name, type=parse_type(types[name]))
-            )
+        inputs = [name for name in names if name in known]
         spent = [name for name in inputs if last_reader[name] == index and name not in outputs]
-        stages.append(Stage(inputs, spent))
-    return stages
+        known.update(passed_on)
+        yield part, Stage(inputs, spent), passed_on
 
 
 def _reads(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
