@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _ALLOCATIONS_PER_COLLECTION = 200_000
+_SWITCH_SECONDS = 5e-4
 _MALLOC = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20),
     "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
@@ -74,6 +75,17 @@ def import_onnx_ir() -> None:
     finally:
         del sys.modules["sympy"]
         vars(stand_in)["__getattr__"] = real
+
+
+@contextmanager
+def switching_often() -> Iterator[None]:
+    """A thread that talks to a runtime needs the interpreter only briefly, but many times a call."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 @contextmanager

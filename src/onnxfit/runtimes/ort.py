@@ -16,7 +16,7 @@ from onnxfit.options import Limits
 from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.child import Child
 from onnxfit.runtimes.session import ClosingSession, Feed
-from onnxfit.startup import KEEPING_FREED_MEMORY
+from onnxfit.startup import KEEPING_FREED_MEMORY, switching_often
 
 if TYPE_CHECKING:
     import onnx
@@ -42,15 +42,18 @@ class OnnxRuntime:
     def __init__(self, limits: Limits, scratch: Path) -> None:
         self._limits, self._scratch = limits, scratch
         self._child: Child | None = None
+        self._cleanup = contextlib.ExitStack()
         self._weights: WeightStore | None = None
         self._lock, self._turns = threading.Lock(), threading.Semaphore(_RUNS_AT_ONCE)
 
     def __enter__(self) -> Self:
+        self._cleanup.enter_context(switching_often())
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._child is not None:
             self._child.close()
+        self._cleanup.close()
 
     def start(self) -> Child:
         """Start the child, unless it is running."""

@@ -26,7 +26,6 @@ from onnxfit.options import Evidence, listing
 from onnxfit.runtimes.background import in_background
 from onnxfit.runtimes.devices import Device, Loaded, Refusal
 from onnxfit.runtimes.session import Session
-from onnxfit.runtimes.stages import count_stages
 from onnxfit.samples import Sample
 from onnxfit.targets import Profile
 from onnxfit.verify.findings import Verdict
@@ -103,9 +102,7 @@ class Examiner:
 
     def begin(self, stored: Stored) -> Examination:
         """Examine a first draft, but end at a simulation that shows that it needs a search."""
-        # A long file has run, and freed its memory, in the time that its simulation takes to build.
-        is_long = count_stages(stored.skeleton.proto) > 1
-        if self.standard.noise is not None or is_long or not self._rounds(stored.model):
+        if self.standard.noise is not None or not self._rounds(stored.model):
             return self.examine(stored)
         file = in_background(partial(self._file, stored))
         sums = self.profile.narrow_sums and bool(self.device) and stored.size > _DEAR_ON_A_DEVICE
