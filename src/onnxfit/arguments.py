@@ -170,7 +170,8 @@ def _target_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the target").add_argument
     add(
         "--target",
-        help="generic, cpu, cuda, webgpu, openvino, myriad, or a profile's file (default: generic)",
+        help="generic, cpu, cuda, webgpu, tensorrt, qnn, openvino, opencv, myriad, a release such"
+        " as cpu@1.16, or a profile's file (default: generic)",
     )
     _runtime_options(add)
 

@@ -17,10 +17,10 @@ from onnxfit.graph.scopes import all_nodes
 from onnxfit.options import Options
 from onnxfit.passes.legalize import legalize, misfits
 from onnxfit.passes.legalize.opsets import move_to_opset
+from onnxfit.passes.legalize.slots import Slots, narrow_slots
 from onnxfit.passes.manager import Context, Pass, PassList, edit, run_passes
 from onnxfit.passes.simplify.passes import SIMPLIFY, SIMPLIFY_LOWERED
 from onnxfit.passes.simplify.resize import opset_for_resizes
-from onnxfit.precision.slots import Slots, narrow_slots
 from onnxfit.targets import Profile, load_profile
 
 _TARGET_PASSES = {

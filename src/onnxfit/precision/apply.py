@@ -16,10 +16,10 @@ from onnxfit.graph.names import fresh_name, name_of
 from onnxfit.graph.scopes import all_nodes, all_values, owner, subgraphs
 from onnxfit.graph.tensors import Array, derived, recast
 from onnxfit.passes.batch_transposes import equalize_ranks
+from onnxfit.passes.legalize.slots import WIDE, takes_any_float
 from onnxfit.passes.rewrite import kind
 from onnxfit.precision.analysis.ranges import limits_of
 from onnxfit.precision.plan import Plan
-from onnxfit.precision.slots import WIDE, takes_any_float
 from onnxfit.precision.weights.packing import pack, rounded_values
 
 

@@ -12,8 +12,8 @@ from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.kinds import VIEWS
 from onnxfit.graph.minimum_cut import cheapest_choice
 from onnxfit.graph.scopes import subgraphs
+from onnxfit.passes.legalize.slots import WIDE, Slots, takes_any_float
 from onnxfit.precision.analysis.survey import Survey
-from onnxfit.precision.slots import WIDE, Slots, takes_any_float
 
 _CAST_BYTES, _SAVED_BYTES = 6, 2
 """Memory traffic for each element: of a cast, and what 16 bits save on each read or write."""

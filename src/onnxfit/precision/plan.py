@@ -14,6 +14,7 @@ from onnxfit.graph.kinds import INTEGER_PRODUCTS, PRODUCTS, QUANTIZERS
 from onnxfit.graph.names import name_of
 from onnxfit.options import matching
 from onnxfit.passes.fusable import find_attention, small_groups
+from onnxfit.passes.legalize.slots import Slots, narrow_slots, takes_any_float
 from onnxfit.passes.rewrite import first, made_by
 from onnxfit.precision.analysis.ranges import limits_of
 from onnxfit.precision.analysis.survey import Survey
@@ -21,7 +22,6 @@ from onnxfit.precision.placement import Placement
 from onnxfit.precision.rescale import rescale
 from onnxfit.precision.rules import apply_rules
 from onnxfit.precision.rules.reasons import Reason, Reasons, Rule
-from onnxfit.precision.slots import Slots, narrow_slots, takes_any_float
 from onnxfit.targets import Profile
 
 _SMALLEST_STORED = 128

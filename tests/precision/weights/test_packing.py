@@ -2,18 +2,20 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import onnxfit
 from tests.precision.weights.models import every_reader, feed, formats, stored_types
 from tests.runtimes import installed
-from tests.support import assert_valid, normal, op_counts, relative_error, run, save
+from tests.support import assert_valid, normal, op_counts, proto, relative_error, run, save
 
 LOSS = {"int8": 0.03, "int4": 0.3}
 
 
 def assert_near(result, source, weights):
-    for given in (feed(1, 1, 1, 1), feed(3, 77, 5, 19)):
-        for got, wanted in zip(run(result.path, given, True), run(source, given), strict=True):
+    for each in (feed(1, 1, 1, 1), feed(3, 77, 5, 19)):
+        for got, wanted in zip(run(result.path, each, True), run(source, each), strict=True):
             assert 0 < relative_error(got, wanted) < LOSS[weights]
 
 
@@ -127,3 +129,38 @@ def test_masks_and_tables_of_other_widths_stay_exact(tmp_path):
     result = onnxfit.convert(source, weights="int8")
     assert formats(result) == {"w": "int8", "mask": "float", "anchors": "float"}
     assert {"mask", "anchors"} <= {t.name for t in onnx.load(result.path).graph.initializer}
+
+
+READERS = {
+    "MatMul": ("(float[A,B,{k}] x) => (float[A,B,{n}] y) {{ y = MatMul(x, w) }}", "kn"),
+    "vector": ("(float[{k}] x) => (float[{n}] y) {{ y = MatMul(x, w) }}", "kn"),
+    "Gemm": ("(float[A,{k}] x) => (float[A,{n}] y) {{ y = Gemm<transB=1>(x, w) }}", "nk"),
+    "Conv": ("(float[A,{k},B] x) => (float[A,{n},B] y) {{ y = Conv(x, w) }}", "nk1"),
+    "Gather": ("(int32[A,B] x) => (float[A,B,{k}] y) {{ y = Gather(w, x) }}", "nk"),
+    "one row": ("(int64 x) => (float[{k}] y) {{ y = Gather(w, x) }}", "nk"),
+}
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(list(READERS)),
+    st.sampled_from([17, 32, 33, 64, 96, 130]),
+    st.sampled_from([61, 64, 101]),
+    st.sampled_from(list(LOSS)),
+    st.sampled_from(["keep", "fp16"]),
+    st.sampled_from(["generic", "cpu"]),
+)
+def test_weights_of_any_shape_are_read_back(reader, k, n, weights, precision, target):
+    text, axes = READERS[reader]
+    w = normal(*({"k": k, "n": n, "1": 1}[axis] for axis in axes), std=0.1)
+    source = proto(text.format(k=k, n=n), {"w": w})
+    options = {"weights": weights, "precision": precision, "target": target, "verify": False}
+    result = onnxfit.convert(source, **options)
+    assert_valid(result.model)
+    assert set(formats(result).values()) <= {weights, "int8"}
+    declared = source.graph.input[0].type.tensor_type
+    x = normal(*(size.dim_value or 5 for size in declared.shape.dim))
+    if "Gather" in text:
+        x = np.asarray(x * 10).astype(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type))
+    (got,), (wanted,) = run(result.model, {"x": x}, True), run(source, {"x": x})
+    assert 0 < relative_error(got, wanted) < LOSS[weights] / 2

@@ -13,9 +13,9 @@ from onnxfit.graph.kinds import MEASURERS, MULTIPLIERS, ROUNDERS
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import read_values, subgraphs
 from onnxfit.graph.shapes import static_shape
+from onnxfit.passes.legalize.slots import EXACT_INPUTS
 from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.rules.reasons import Reason, Reasons, Rule
-from onnxfit.precision.slots import EXACT_INPUTS
 
 _PURPOSES = {
     **dict.fromkeys((*ROUNDERS, "Range", "Mod", "Equal"), "a whole number"),

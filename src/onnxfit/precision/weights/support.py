@@ -25,7 +25,7 @@ from onnxfit.targets import Profile
 from onnxfit.targets.profile import allows
 
 _HALF = ir.DataType.FLOAT16
-_BLOCK, _VENDOR_INT8_BLOCKS = 32, (128, 64, 32)
+_BLOCK, _VENDOR_INT8_BLOCKS = 32, (64, 32)
 _SPECIMEN = 128
 _PER_ROW_OPSET, _HALF_SCALES_OPSET, _BLOCKS_OPSET, _BFLOAT16_OPSET = 13, 19, 21, 22
 
@@ -48,11 +48,11 @@ class Support:
             _BFLOAT16_OPSET if self.narrow == ir.DataType.BFLOAT16 else best, profile.max_opset
         )
 
-        def is_read(opset: int) -> bool:
+        def is_read(opset: int, bits: int = bits) -> bool:
             return self._first(bits, frozenset({Use.PRODUCT}), _SPECIMEN, opset) is not None
 
         if not is_read(best):
-            other = "; --weights int8 may fit" if bits < 8 else ""
+            other = "; it reads --weights int8" if is_read(best, 8) else ""
             raise UnsupportedError(f"{profile.name} cannot read {self.fewest} weights{other}")
         if given is not None and given < best and not is_read(given):
             raise UsageError(f"--weights {self.fewest} needs opset {best}, not --opset {given}")
