@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import h5py
+
 from ..safety import may_be_unsafe
 from .keras_config import foreign_code, inspect_as
 
@@ -28,7 +30,9 @@ def loaded(path: str, legacy: bool, trust_code: bool) -> Iterator[tuple[Any, dic
     with ExitStack() as guards:
         if not trust_code:
             guards.enter_context(_judging_names(keras.__name__))
-        model = keras.models.load_model(path, own, compile=False, safe_mode=not trust_code)
+        # On Windows, Keras 2 fails on an HDF5 file's path unless that is in ASCII.
+        file = guards.enter_context(h5py.File(path)) if legacy and h5py.is_hdf5(path) else path
+        model = keras.models.load_model(file, own, compile=False, safe_mode=not trust_code)
         yield model, {keras.__name__.replace("_", "-"): keras.__version__}
 
 
