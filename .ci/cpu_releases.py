@@ -11,7 +11,7 @@ from onnxfit.targets import Profile, catalog, render_profile
 from onnxfit.targets.installed import InstalledKernels, ask_child
 
 PROVIDER = "CPUExecutionProvider"
-FOLDS_IF_SINCE, TAKES_ANY_NORM_SINCE = (1, 17), (1, 19)
+FOLDS_IF_SINCE, TAKES_ANY_NORM_SINCE, LAST_WITH_FOUR_BITS = (1, 17), (1, 19), (1, 22)
 
 
 def main(pythons: list[str]) -> None:
@@ -35,6 +35,7 @@ def main(pythons: list[str]) -> None:
             f'release = "{release}"',
             f"passes = {passes}".replace("'", '"'),
             f"workarounds = {workarounds}".replace("'", '"'),
+            *["four_bit_kernels = true"] * ((major, minor) == LAST_WITH_FOUR_BITS),
             f"max_opset = {facts['max_opset']}",
             f"max_ir_version = {facts['max_ir_version']}",
         ]

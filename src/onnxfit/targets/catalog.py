@@ -86,6 +86,7 @@ def _built_in(name: str) -> Profile:
         profile,
         passes=release.passes,
         workarounds=release.workarounds,
+        four_bit_kernels=release.four_bit_kernels,
         max_opset=release.max_opset,
         operators=InstalledKernels(profile.provider, release.operators),
     )
@@ -106,6 +107,7 @@ def _as_installed(name: str, python: PathLike) -> Profile:
         is_verifier=False,
         passes=release.passes,
         workarounds=release.workarounds,
+        four_bit_kernels=release.four_bit_kernels,
         max_opset=min(facts["max_opset"], profile.max_opset),
         max_ir_version=facts["max_ir_version"],
         operators=InstalledKernels(profile.provider, release.operators, facts["kernels"]),

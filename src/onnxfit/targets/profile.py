@@ -130,6 +130,7 @@ class Profile:
     falls_back: bool = False
     expands_functions: bool = False
     widens_float16: bool = False
+    four_bit_kernels: bool = False
     custom_operators: bool = False
     accepts_unlisted: bool = False
     operators: Operators = field(default_factory=dict, repr=False, hash=False)

@@ -164,3 +164,12 @@ def test_weights_of_any_shape_are_read_back(reader, k, n, weights, precision, ta
         x = np.asarray(x * 10).astype(onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type))
     (got,), (wanted,) = run(result.model, {"x": x}, True), run(source, {"x": x})
     assert 0 < relative_error(got, wanted) < LOSS[weights] / 2
+
+
+@pytest.mark.parametrize(("weights", "products"), [("int8", 0), ("int4", 2)])
+def test_an_older_release_gets_only_the_kernels_that_it_has(tmp_path, weights, products):
+    result = onnxfit.convert(
+        every_reader(tmp_path), weights=weights, target="cpu@1.22", verify=False
+    )
+    counts = op_counts(result.path)
+    assert (counts["MatMulNBits"], counts["GatherBlockQuantized"]) == (products, 0)

@@ -76,6 +76,8 @@ class Support:
         profile, is_whole = self.profile, depth % _BLOCK == 0
         layouts = []
         is_listed = (VENDOR, "MatMulNBits") in profile.operators
+        if profile.four_bit_kernels:
+            is_listed &= bits == 4 and Use.LOOKUP not in uses
         if is_listed and is_whole and uses <= {Use.PRODUCT, Use.LOOKUP}:
             layouts.append(Layout.VENDOR)
         # ONNX Runtime's CPU provider dequantises anew on each run, unless that fuses with a MatMul.
