@@ -7,7 +7,9 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -286,6 +288,16 @@ def _beside_tf2onnx(setup: Setup, source: Path, flag: str) -> Iterator[Row]:
     if "ours" not in costs:
         yield {"model": f"{source.stem} (not verified)"}
         return
+    row, best = {"model": source.stem} | _costs(costs["ours"], costs.get("theirs")), {}
+    # LiteRT aborts on some models.
+    with contextlib.suppress(BrokenExecutor), ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        best = pool.submit(_latencies, source, ours, theirs).result()
+    if "ours" in best and min(best.values()) >= _SHORTEST_TIMED:
+        row |= {f"runs / {name}": best[name] / best["ours"] for name in best if name != "ours"}
+    yield row
+
+
+def _latencies(source: Path, ours: Path, theirs: Path) -> dict[str, float]:
     calls = {}
     loaders = {
         "ours": (latency.on_onnx_runtime, ours),
@@ -296,10 +308,4 @@ def _beside_tf2onnx(setup: Setup, source: Path, flag: str) -> Iterator[Row]:
     for name, (load, path) in loaders.items():
         with contextlib.suppress(Exception):  # Each runtime has its own errors; a gap shows it.
             calls[name] = load(path)
-    best, row = (
-        latency.fastest(calls),
-        {"model": source.stem} | _costs(costs["ours"], costs.get("theirs")),
-    )
-    if "ours" in best and min(best.values()) >= _SHORTEST_TIMED:
-        row |= {f"runs / {name}": best[name] / best["ours"] for name in best if name != "ours"}
-    yield row
+    return latency.fastest(calls)

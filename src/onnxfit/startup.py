@@ -79,7 +79,7 @@ def import_onnx_ir() -> None:
 
 @contextmanager
 def switching_often() -> Iterator[None]:
-    """A thread that talks to a runtime needs the interpreter only briefly, but many times a call."""
+    """A thread that talks to a runtime needs the interpreter briefly, but often."""
     before = sys.getswitchinterval()
     sys.setswitchinterval(min(before, _SWITCH_SECONDS))
     try:
