@@ -16,6 +16,7 @@ from onnxfit.options import matching
 from onnxfit.passes.fusable import find_attention, small_groups
 from onnxfit.passes.legalize.slots import Slots, narrow_slots, takes_any_float
 from onnxfit.passes.rewrite import first, made_by
+from onnxfit.passes.simplify.fuse.norms import find_norms
 from onnxfit.precision.analysis.ranges import limits_of
 from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.placement import Placement
@@ -70,6 +71,8 @@ class Planner:
         self._narrow_ends = {name for name, each in io_types.items() if each == dtype}
         self._kept = kept_nodes(survey.nodes, keep_fp32)
         self._attention = [] if profile.rounds_float32 else find_attention(survey.model)
+        if profile.rounds_float32:  # No norm's statistics can stay wide, so each has to be scaled.
+            survey.norms = find_norms(survey.model, over_any_axes=True)
         survey.find_provable(self.limits)
         self._apply_rules()
         # The nodes of a fused pattern have to stay as they are.

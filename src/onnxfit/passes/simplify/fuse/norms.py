@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
-from onnxfit.graph.constants import attribute, scalar
+from onnxfit.graph.constants import attribute, constant_tensor, scalar
 from onnxfit.graph.schemas import find_schema
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.graph.shapes import dims, rank, static_shape
@@ -88,12 +88,15 @@ class Norm:
     shape: tuple[int, ...]
 
 
-def find_norms(model: ir.Model) -> list[Norm]:
-    """Return every normalisation that is spelt out, each with as many nodes as belong to it."""
+def find_norms(model: ir.Model, *, over_any_axes: bool = False) -> list[Norm]:
+    """Return every normalisation that is spelt out, each with as many nodes as belong to it.
+
+    One over other axes than the last has no shape and no operator, but still sees no scale.
+    """
     found: list[Norm] = []
     taken: set[ir.Node] = set()
     for node in reversed(_possible_ends(model)):
-        if node not in taken and (norm := next(_norms_ending_in(model, node), None)):
+        if node not in taken and (norm := next(_norms_ending_in(model, node, over_any_axes), None)):
             found.append(norm)
             taken.update(norm.match.nodes())
     return found
@@ -140,16 +143,19 @@ def _possible_ends(model: ir.Model) -> list[ir.Node]:
     return [node for node in distance if node and node.op_type in ("Add", "Mul", "Div")]
 
 
-def _norms_ending_in(model: ir.Model, end: ir.Node) -> Iterator[Norm]:
+def _norms_ending_in(model: ir.Model, end: ir.Node, over_any_axes: bool) -> Iterator[Norm]:
     output = end.outputs[0]
     for op_type, pattern in _PATTERNS.items() if output.dtype in FUSED_TYPES else ():
         for match in matches(pattern, output):
             values = match.values
             shape = _normalized_shape(model, match)
-            if shape is None or scalar(values["epsilon"]) is None:
+            if scalar(values["epsilon"]) is None:
                 continue
             parameters = [values[name] for name in ("scale", "bias") if name in values]
-            if rank(output) == rank(values["x"]) and all(_spans(p, shape) for p in parameters):
+            if shape is None:
+                if over_any_axes and None not in map(constant_tensor, parameters):
+                    yield Norm(op_type, end, match, ())
+            elif rank(output) == rank(values["x"]) and all(_spans(p, shape) for p in parameters):
                 yield Norm(op_type, end, match, shape)
 
 
