@@ -89,7 +89,11 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     _target_options(parser)
     add = parser.add_argument_group("the result").add_argument
     _io_and_shape(add)
-    add("--layout", choices=get_args(Layout), help="the layout of image ports (default: source)")
+    add(
+        "--layout",
+        choices=get_args(Layout),
+        help="the layout of images that go in or out (default: source)",
+    )
     add(
         "--keep-fp32",
         action="append",
@@ -202,7 +206,7 @@ def _io_and_shape(add: Callable[..., Any]) -> None:
         action="append",
         type=_pair(str, "*"),
         metavar="[GLOB=]TYPE",
-        help="* the ports' type: source, float32 or narrow (default: source)",
+        help="* the type of inputs and outputs: source, float32 or narrow (default: source)",
     )
     add(
         "--shape",

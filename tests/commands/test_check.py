@@ -40,7 +40,7 @@ def broken_model():
 
 def test_every_problem_is_listed_at_once():
     found = causes(onnxfit.check(broken_model(), data={"x": np.full((1, 1, 4, 4), 300, F16)}))
-    for words in ("up: ", "order", "x: the port is float16", "square: Mul overflows"):
+    for words in ("up: ", "order", "x: it is float16", "square: Mul overflows"):
         assert words in found
 
 

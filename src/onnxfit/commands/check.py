@@ -70,7 +70,7 @@ def check(given: object, against: object | None, workspace: Workspace) -> Result
         return replace(result, problems=[Problem(*f, _EXPORT) for f in error.faults.items()])
     model = own.model
     fix_shapes(model, options.shape)
-    problems = [*_faults(own, profile, workspace), *_half_ports(model, options)]
+    problems = [*_faults(own, profile, workspace), *_half_io(model, options)]
     for misfit in misfits(model, profile):
         if misfit.harmless:
             notes.append(f"{misfit.cause}.")
@@ -130,7 +130,7 @@ def _compare(
     wanted = io_options(own.model, source.model)
     changes = change_io(source.model, wanted, source.quantization, source.state)
     widen(source.model)
-    if mismatch := _pair_ports(own.model, source.model):
+    if mismatch := _pair_io(own.model, source.model):
         return replace(result, problems=[mismatch])
     take_fixed_sizes(source.model, own.model)
     with job.explaining_limits(own.model):
@@ -199,30 +199,32 @@ def _faults(own: Source, profile: Profile, workspace: Workspace) -> Iterator[Pro
         yield Problem("", own.refusal, "onnxfit convert --target cpu writes a copy that loads")
 
 
-def _half_ports(model: ir.Model, options: Options) -> Iterator[Problem]:
-    ports = {name_of(port): port for port in (*fed_inputs(model.graph), *model.graph.outputs)}
+def _half_io(model: ir.Model, options: Options) -> Iterator[Problem]:
+    io_values = {
+        name_of(value): value for value in (*fed_inputs(model.graph), *model.graph.outputs)
+    }
     intended = io_choices(model, options, {})
-    for name, port in ports.items():
-        if port.dtype is not None and port.dtype in NARROW and intended.get(name) != "narrow":
+    for name, value in io_values.items():
+        if value.dtype is not None and value.dtype in NARROW and intended.get(name) != "narrow":
             yield Problem(
                 name,
-                f"the port is {port.dtype.numpy().name}, so its caller needs a half type",
-                "onnxfit convert --io float32 wraps the model; check --io narrow accepts the port",
+                f"it is {value.dtype.numpy().name}, so its caller needs a half type",
+                "onnxfit convert --io float32 wraps the model; check --io narrow accepts it",
             )
 
 
-def _pair_ports(model: ir.Model, source: ir.Model) -> Problem | None:
-    """Give a model's ports the source's names, by position if another tool renamed them."""
+def _pair_io(model: ir.Model, source: ir.Model) -> Problem | None:
+    """Give a model's inputs and outputs the source's names, by position if they were renamed."""
     for ours, theirs in (
         (fed_inputs(model.graph), fed_inputs(source.graph)),
         (list(model.graph.outputs), list(source.graph.outputs)),
     ):
         names, wanted = list(map(name_of, ours)), list(map(name_of, theirs))
         if len(names) != len(wanted):
-            cause = f"it has the ports {listing(names)}, and the source has {listing(wanted)}"
+            cause = f"it has {listing(names)}, and the source has {listing(wanted)}"
             return Problem("", cause, "give --against the model that it was made from")
-        for port, name in zip(ours, wanted if set(names) != set(wanted) else (), strict=False):
-            port.name = name
+        for value, name in zip(ours, wanted if set(names) != set(wanted) else (), strict=False):
+            value.name = name
     return None
 
 

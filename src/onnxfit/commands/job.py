@@ -58,8 +58,10 @@ def open_standard(
         )
     workspace.cleanup.callback(release, source)  # The runtime may go on to other models.
     samples, answers, state, _ = choose_samples(source, changes, workspace)
-    outputs = {name_of(port): port for port in model.graph.outputs}
-    integers = [name for name, port in outputs.items() if port.dtype and port.dtype.is_integer()]
+    outputs = {name_of(output): output for output in model.graph.outputs}
+    integers = [
+        name for name, output in outputs.items() if output.dtype and output.dtype.is_integer()
+    ]
     decoder = find_decoder(model, read_inputs(model, options, state), state, answers.run_once)
     harness = Harness(
         workspace.runtime,
@@ -84,7 +86,7 @@ def open_standard(
 def check_unused_globs(model: ir.Model, options: Options) -> None:
     """With nothing to run, a glob that matches nothing is still a mistake."""
     pair_state(model, options.state)
-    by_name("--tolerance", options.tolerance, [name_of(port) for port in model.graph.outputs])
+    by_name("--tolerance", options.tolerance, [name_of(output) for output in model.graph.outputs])
 
 
 def versions(source: Source, workspace: Workspace, device: Device | None) -> dict[str, str]:

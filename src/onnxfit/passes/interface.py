@@ -61,9 +61,12 @@ def fix_shapes(model: ir.Model, shapes: Shapes, transposed: Collection[str] = ()
     """Fix the sizes of inputs or named dimensions. ``transposed`` inputs also take NHWC sizes."""
     if not shapes:
         return
-    inputs = {name_of(port): port for port in fed_inputs(model.graph)}
+    inputs = {name_of(io_value): io_value for io_value in fed_inputs(model.graph)}
     named = {
-        str(size): None for port in inputs.values() for size in port.shape or () if _is_named(size)
+        str(size): None
+        for io_value in inputs.values()
+        for size in io_value.shape or ()
+        if _is_named(size)
     }
     sizes: dict[str, int] = {}
     for glob, wanted in shapes.items():
@@ -87,17 +90,17 @@ def fix_shapes(model: ir.Model, shapes: Shapes, transposed: Collection[str] = ()
 
 def take_fixed_sizes(source: ir.Model, result: ir.Model) -> None:
     """Fix those sizes of a source's inputs that are fixed in a result."""
-    fixed = {name_of(port): dims(port) for port in fed_inputs(result.graph)}
-    for port in fed_inputs(source.graph):
-        sizes, shape = fixed.get(name_of(port)), port.shape
+    fixed = {name_of(value): dims(value) for value in fed_inputs(result.graph)}
+    for value in fed_inputs(source.graph):
+        sizes, shape = fixed.get(name_of(value)), value.shape
         if sizes and shape is not None and len(shape) == len(sizes):
             pairs = zip(shape, sizes, strict=True)
-            port.shape = ir.Shape([a if isinstance(a, int) or b is None else b for a, b in pairs])
+            value.shape = ir.Shape([a if isinstance(a, int) or b is None else b for a, b in pairs])
     infer_shapes(source)
 
 
-def _allows(port: ir.Value, numbers: Sequence[int]) -> bool:
-    return (declared := dims(port)) is None or fits(declared, numbers)
+def _allows(value: ir.Value, numbers: Sequence[int]) -> bool:
+    return (declared := dims(value)) is None or fits(declared, numbers)
 
 
 def _is_named(size: int | ir.SymbolicDim) -> bool:
@@ -108,13 +111,13 @@ def _is_named(size: int | ir.SymbolicDim) -> bool:
     )
 
 
-def _fix_input(port: ir.Value, numbers: list[int], sizes: dict[str, int]) -> None:
-    if not _allows(port, numbers):
-        raise UsageError(f"--shape gives {port.name} the shape {numbers}, and it is {port.shape}")
-    for size, number in zip(port.shape or (), numbers, strict=False):
+def _fix_input(value: ir.Value, numbers: list[int], sizes: dict[str, int]) -> None:
+    if not _allows(value, numbers):
+        raise UsageError(f"--shape gives {value.name} the shape {numbers}, and it is {value.shape}")
+    for size, number in zip(value.shape or (), numbers, strict=False):
         if _is_named(size):
             sizes.setdefault(str(size), number)
-    port.shape = ir.Shape(numbers)
+    value.shape = ir.Shape(numbers)
 
 
 def weights_out_of_inputs(model: ir.Model) -> bool:
@@ -125,16 +128,16 @@ def weights_out_of_inputs(model: ir.Model) -> bool:
     graph = model.graph
     matrices = [value for value in graph.initializers.values() if len(value.shape or ()) > 1]
     is_habit = bool(matrices) and all(value.is_graph_input() for value in matrices)
-    ports = [
+    inputs = [
         value
         for value in graph.inputs
         if value.const_value is None
         or (model.ir_version >= 4 and not (is_habit and _is_weight(value)))
     ]
-    if len(ports) == len(graph.inputs):
+    if len(inputs) == len(graph.inputs):
         return False
     graph.inputs.clear()
-    graph.inputs.extend(ports)
+    graph.inputs.extend(inputs)
     return True
 
 
@@ -153,13 +156,13 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 def io_choices(model: ir.Model, options: Options, state: Mapping[str, str]) -> dict[str, IoType]:
-    """Resolve ``--io`` to ports. A glob that names one side of paired state names both.
+    """Resolve ``--io`` to names. A glob that names one side of paired state names both.
 
     ``state`` is the importer's. An output that is fed back has to have its input's type.
     """
     pairs = {**cache_pairs(model), **state, **resolve_state(model, options.state)}
     partners = {**pairs, **{fed: output for output, fed in pairs.items()}}
-    names = [name_of(port) for port in (*model.graph.inputs, *model.graph.outputs)]
+    names = [name_of(value) for value in (*model.graph.inputs, *model.graph.outputs)]
     return {
         side: choice
         for glob, choice in options.io.items()
@@ -174,17 +177,17 @@ def change_io(
     quantization: Mapping[str, tuple[float, int]],
     state: Mapping[str, str],
 ) -> dict[str, IoChange]:
-    """Give quantised ports floats and image ports NCHW, where the options ask for it."""
+    """Make quantised inputs and outputs floats, and images NCHW, where the options ask."""
     graph, changes = model.graph, {}
     wanted = io_choices(model, options, state)
-    for port in [*fed_inputs(graph), *graph.outputs]:
-        name, dtype = name_of(port), tensor_type(port)
+    for value in [*fed_inputs(graph), *graph.outputs]:
+        name, dtype = name_of(value), tensor_type(value)
         is_state = name in state or name in state.values()
-        if dtype is None or is_state or (port.is_graph_input() and port.is_graph_output()):
+        if dtype is None or is_state or (value.is_graph_input() and value.is_graph_output()):
             continue
         as_float = name in quantization and wanted.get(name, "source") != "source"
         change = IoChange(
-            options.layout == "nchw" and _is_nhwc_image(port),
+            options.layout == "nchw" and _is_nhwc_image(value),
             (*quantization[name], dtype) if as_float else None,
         )
         if change != IoChange():
@@ -194,22 +197,22 @@ def change_io(
 
 
 def apply_io_changes(model: ir.Model, changes: Mapping[str, IoChange]) -> None:
-    for port in [*fed_inputs(model.graph), *model.graph.outputs]:
-        if change := changes.get(name_of(port)):
-            (_change_input if port.is_graph_input() else _change_output)(model, port, change)
+    for value in [*fed_inputs(model.graph), *model.graph.outputs]:
+        if change := changes.get(name_of(value)):
+            (_change_input if value.is_graph_input() else _change_output)(model, value, change)
 
 
 def io_options(result: ir.Model, source: ir.Model) -> Options:
-    """Return the ``--io`` and ``--layout`` that gave a result its ports, as far as they show."""
-    ours = {name_of(port): port for port in (*result.graph.inputs, *result.graph.outputs)}
+    """Return the ``--io`` and ``--layout`` that a result was given, as far as they show."""
+    ours = {name_of(value): value for value in (*result.graph.inputs, *result.graph.outputs)}
     io: dict[str, IoType] = {}
     layout: Layout = "source"
     for theirs in (*source.graph.inputs, *source.graph.outputs):
-        if (port := ours.get(name_of(theirs))) is None:
+        if (value := ours.get(name_of(theirs))) is None:
             continue
-        if port.dtype in FLOATS and theirs.dtype not in FLOATS:
-            io[name_of(port)] = "float32"
-        sizes, before = dims(port) or [], dims(theirs) or []
+        if value.dtype in FLOATS and theirs.dtype not in FLOATS:
+            io[name_of(value)] = "float32"
+        sizes, before = dims(value) or [], dims(theirs) or []
         if len(sizes) == len(before) == 4 and sizes[1] == before[3] != sizes[3]:
             layout = "nchw"
     return Options(io=io, layout=layout)
@@ -218,15 +221,15 @@ def io_options(result: ir.Model, source: ir.Model) -> Options:
 def io_types(
     model: ir.Model, options: Options, narrow: ir.DataType | None, state: Mapping[str, str]
 ) -> dict[str, ir.DataType]:
-    """Return the float type that each float port is to have."""
+    """Return the float type that each float input and output is to have."""
     graph = model.graph
     wanted = io_choices(model, options, state)
     types = {}
-    for port in (*graph.inputs, *graph.outputs):
-        choice = wanted.get(name := name_of(port), "source")
+    for value in (*graph.inputs, *graph.outputs):
+        choice = wanted.get(name := name_of(value), "source")
         if choice == "narrow" and narrow is None:
             raise UsageError("--io narrow needs a 16-bit model; add --precision fp16 or bf16")
-        if (dtype := tensor_type(port)) is None or dtype not in FLOATS:
+        if (dtype := tensor_type(value)) is None or dtype not in FLOATS:
             continue
         if choice == "float32" or (choice == "source" and options.precision == "fp32"):
             dtype = FLOAT
@@ -234,13 +237,13 @@ def io_types(
     return types
 
 
-def _is_nhwc_image(port: ir.Value) -> bool:
-    """Say whether a 4-D port has its channels last, by the layers that it is joined to."""
-    sizes = dims(port)
+def _is_nhwc_image(io_value: ir.Value) -> bool:
+    """Say whether a 4-D input or output has its channels last, by the layers next to it."""
+    sizes = dims(io_value)
     if sizes is None or len(sizes) != 4:
         return False
-    is_input = port.is_graph_input()
-    front, seen = [port], set[ir.Node]()
+    is_input = io_value.is_graph_input()
+    front, seen = [io_value], set[ir.Node]()
     while front:
         value = front.pop(0)
         for node in value.consumers() if is_input else filter(None, [value.producer()]):
@@ -260,29 +263,29 @@ def _is_nhwc_image(port: ir.Value) -> bool:
     return (sizes[3] or 5) <= _MOST_IMAGE_CHANNELS < (sizes[1] or 5)
 
 
-def _change_input(model: ir.Model, port: ir.Value, change: IoChange) -> None:
-    b = following(model, port)
-    if change.transposed and port.shape is not None:
-        port.shape = ir.Shape([port.shape[axis] for axis in TO_NCHW])
+def _change_input(model: ir.Model, io_value: ir.Value, change: IoChange) -> None:
+    b = following(model, io_value)
+    if change.transposed and io_value.shape is not None:
+        io_value.shape = ir.Shape([io_value.shape[axis] for axis in TO_NCHW])
     if change.quantization:
-        port.type = ir.TensorType(FLOAT)
+        io_value.type = ir.TensorType(FLOAT)
 
     def extend(value: ir.Value) -> ir.Value:
         if change.transposed:
             value = b.Transpose(value, perm=TO_NHWC)
         return b.QuantizeLinear(value, *_parameters(change)) if change.quantization else value
 
-    interpose(port, extend)
+    interpose(io_value, extend)
 
 
-def _change_output(model: ir.Model, port: ir.Value, change: IoChange) -> None:
-    b = Builder(model, prefix=name_of(port))
-    result = b.DequantizeLinear(port, *_parameters(change)) if change.quantization else port
+def _change_output(model: ir.Model, value: ir.Value, change: IoChange) -> None:
+    b = Builder(model, prefix=name_of(value))
+    result = b.DequantizeLinear(value, *_parameters(change)) if change.quantization else value
     if change.transposed:
         result = b.Transpose(result, perm=TO_NCHW)
-    port.name, result.name = result.name, port.name
+    value.name, result.name = result.name, value.name
     outputs = model.graph.outputs
-    outputs[list(outputs).index(port)] = result
+    outputs[list(outputs).index(value)] = result
 
 
 def _parameters(change: IoChange) -> tuple[Array, Array]:

@@ -23,12 +23,12 @@ from onnxfit.precision.plan import Plan
 from onnxfit.precision.weights.packing import pack, rounded_values
 
 
-def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType]) -> ir.Model:
+def apply_plan(baseline: ir.Model, plan: Plan, io_types: Mapping[str, ir.DataType]) -> ir.Model:
     """Return a clone that shares the weights. Values keep their names, whatever their new types."""
     graph = baseline.graph
     if not (plan.narrow or plan.stored or rounded_values(baseline)) and all(
-        ports.get(name_of(port), port.dtype) == port.dtype
-        for port in (*graph.inputs, *graph.outputs)
+        io_types.get(name_of(value), value.dtype) == value.dtype
+        for value in (*graph.inputs, *graph.outputs)
     ):
         return baseline
     model = clone(baseline)
@@ -38,10 +38,10 @@ def apply_plan(baseline: ir.Model, plan: Plan, ports: Mapping[str, ir.DataType])
         if value.name in plan.clamped:
             _clamp(value, plan.dtype)
         caster.retype(value, plan.dtype)
-    for port in model.graph.inputs:
-        if port.name in ports:
-            caster.retype(port, ports[name_of(port)])
-    caster.visit(model.graph, [ports.get(name_of(port)) for port in model.graph.outputs])
+    for value in model.graph.inputs:
+        if value.name in io_types:
+            caster.retype(value, io_types[name_of(value)])
+    caster.visit(model.graph, [io_types.get(name_of(value)) for value in model.graph.outputs])
     for node in all_nodes(model.graph):
         is_idle = node.op_type == "Cast" and tensor_type(node.inputs[0]) == node.outputs[0].dtype
         if is_idle and not node.domain:
@@ -107,12 +107,12 @@ class _Caster:
         if (wanted := wanted or self._former.get(value)) is None:
             return
         result = graph.outputs[index] = self._as(value, wanted, by_node=True)
-        if result is not value and not value.is_graph_input() and not result.meta.get("is_port"):
+        if result is not value and not value.is_graph_input() and not result.meta.get("is_output"):
             result.name, value.name = (
                 value.name,
                 fresh_name(self._model, _copy_name(value, value.dtype)),
             )
-            result.doc_string, result.meta["is_port"] = value.doc_string, True
+            result.doc_string, result.meta["is_output"] = value.doc_string, True
             result.metadata_props.update(value.metadata_props)
 
     def _as(self, value: ir.Value, dtype: ir.DataType | None, *, by_node: bool = False) -> ir.Value:

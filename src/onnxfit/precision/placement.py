@@ -27,7 +27,7 @@ class Placement:
     slots: Mapping[ir.Node, Slots]
     groups: Sequence[Sequence[ir.Node]]
     """The nodes of each pattern that a runtime fuses."""
-    narrow_ports: Collection[str]
+    narrow_io: Collection[str]
     narrow_pays: bool
     """False on a target where narrow compute is no faster."""
 
@@ -43,7 +43,7 @@ class Placement:
             for value, follows_node in self._touched(node):
                 ends.setdefault(value, []).append(follows_node and side)
         for each in (*graph.inputs, *graph.outputs):
-            ends.setdefault(each, []).append(each.name in self.narrow_ports)
+            ends.setdefault(each, []).append(each.name in self.narrow_io)
         ties = [
             (sides, _CAST_BYTES * ranges[value].size)
             for value, sides in ends.items()

@@ -155,7 +155,7 @@ def _affordable(survey: Survey, worst: Strain) -> Iterator[Sample]:
 def seeds_for(verdict: Verdict, found: Sequence[Strain]) -> Mapping[str, Seed]:
     """Start from the outputs that lack their margin, and from what enters their decisions."""
     harness, seeds = verdict.harness, {}
-    types = {port.name: port.dtype for port in harness.baseline.graph.outputs}
+    types = {output.name: output.dtype for output in harness.baseline.graph.outputs}
     for strain in (each for each in found if each.amount > _AIM):
         weight = min(strain.amount, _BROKEN)
         if types.get(strain.output) == FLOAT and not strain.check.node:

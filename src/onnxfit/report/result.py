@@ -105,7 +105,7 @@ class Problem:
     """Something that makes a model fail or go wrong on its target."""
 
     node: str
-    """A node's, value's or port's name, or empty for the whole model."""
+    """A node's or a value's name, or empty for the whole model."""
     cause: str
     fix: str
 

@@ -88,7 +88,7 @@ def _by_channel(b: Builder, effects: ir.Value, use: Use) -> ir.Value:
 
 def _first_row(model: ir.Model, feed: Feed) -> Feed:
     """A backward pass holds every activation at once, so it gets as small a batch as can be."""
-    free = [name_of(port) for port in model.graph.inputs if (dims(port) or [0])[0] is None]
+    free = [name_of(each) for each in model.graph.inputs if (dims(each) or [0])[0] is None]
     batched = {k: v for k in free if isinstance(v := feed.get(k), np.ndarray)}
     is_batch = len({len(array) for array in batched.values()}) == 1
     return feed | {name: array[:1] for name, array in batched.items()} if is_batch else feed
@@ -98,7 +98,7 @@ def _main_outputs(harness: Harness) -> Mapping[str, Seed]:
     if harness.logits:
         return {harness.logits: Seed(1.0, is_distribution=True)}
     model = harness.baseline
-    outputs = {name_of(port) for port in model.graph.outputs if port.dtype == FLOAT}
+    outputs = {name_of(each) for each in model.graph.outputs if each.dtype == FLOAT}
     main = outputs - {*harness.state, *cache_outputs(model)}
     operands = (v for decision in harness.decisions.found for v in decision.operands)
     entering = {name_of(v) for v in operands if v.dtype == FLOAT and constant_tensor(v) is None}

@@ -57,7 +57,7 @@ def stream_moments(
         if value is not None
     }
     last_reader = {weight: node for node, (weight, _) in tapped.items()}
-    types = {name_of(port): port.dtype for port in model.graph.inputs}
+    types = {name_of(each): each.dtype for each in model.graph.inputs}
     given = {name_of(v): v.const_value for v in needed.graph.initializers.values() if v.const_value}
     frontiers = [{k: as_type(v, types[k]) for k, v in f.items() if k in types} for f in feeds]
     pending: dict[Weight, dict[str, Moments]] = {}

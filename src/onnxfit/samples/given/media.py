@@ -15,7 +15,7 @@ from onnxfit.errors import InputError
 from onnxfit.samples.generated.roles import Kind, channel_axis
 from onnxfit.samples.given.casting import NOT_UTF8, UNDECODED
 from onnxfit.samples.given.images import Normalization, read_image
-from onnxfit.samples.given.pictures import image_port, picture_feed
+from onnxfit.samples.given.pictures import image_input, picture_feed
 from onnxfit.samples.given.processors import PREPROCESSOR, TOKENIZER, Processors, find_beside
 from onnxfit.samples.given.records import Arrays, Contents, Json, Picture, Sound, Text
 from onnxfit.samples.given.sounds import pieces, read_sound, waveform_feeds
@@ -113,7 +113,7 @@ class Media:
         if strings := [spec for spec in self._needed if spec.dtype == ir.DataType.STRING]:
             shape = [axis.size or 1 for axis in strings[0].axes]
             return [{strings[0].name: np.full(shape, text, object)} for text in texts]
-        takers = self._token_ports()
+        takers = self._token_inputs()
         if "input_ids" not in takers or any(Hint.ENCODER.fits(spec.name) for spec in self._needed):
             raise InputError("it is text, and the model takes none")
         if (settings := find_beside(self.models, TOKENIZER)) is None or not self.processors:
@@ -126,7 +126,7 @@ class Media:
             for tokens in self.processors.call("tokenize", settings, texts=texts, **limit)
         ]
 
-    def _token_ports(self) -> dict[str, InputSpec]:
+    def _token_inputs(self) -> dict[str, InputSpec]:
         """Pair a tokenizer's outputs with inputs, by name or else by their use in the graph."""
         takers = {}
         for name, kind in _TOKENIZER_OUTPUTS.items():
@@ -146,7 +146,7 @@ class Media:
         ]
 
     def _picture(self, path: Path) -> Arrays:
-        spec, settings = image_port(self.specs), find_beside(self.models, PREPROCESSOR)
+        spec, settings = image_input(self.specs), find_beside(self.models, PREPROCESSOR)
         if self.image or spec.dtype.is_integer() or settings is None or not self.processors:
             return {spec.name: picture_feed(path, spec, self.image)}
         pixels = read_image(path, 3, None, None)

@@ -31,7 +31,7 @@ def picture_feed(path: Path, spec: InputSpec, image: Normalization | None) -> Ar
     return as_type(np.broadcast_to(pixels, (*batch, *pixels.shape)), spec)
 
 
-def image_port(specs: Sequence[InputSpec]) -> InputSpec:
+def image_input(specs: Sequence[InputSpec]) -> InputSpec:
     needed = [spec for spec in specs if not (spec.has_default or spec.is_state)]
     takers = [spec for spec in needed if spec.role.kind is Kind.IMAGE]
     # Of a picture and its mask, the picture is the one in colour.

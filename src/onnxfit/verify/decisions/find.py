@@ -171,8 +171,8 @@ def _decision(node: ir.Node, kind: Kind, outputs: frozenset[str]) -> Decision:
     choice = node.outputs[1 if node.op_type == "TopK" else 0]
     shown = None
     if kind in (Kind.RANKING, Kind.THRESHOLD, Kind.ROUNDING) and node.op_type != "Hardmax":
-        shown = next(_ports_reached(choice, VIEWS | {"Cast"}), None)
-    shows_ranks = node.op_type == "TopK" and any(_ports_reached(choice, MOVERS | {"Cast"}))
+        shown = next(_outputs_reached(choice, VIEWS | {"Cast"}), None)
+    shows_ranks = node.op_type == "TopK" and any(_outputs_reached(choice, MOVERS | {"Cast"}))
     return Decision(node, kind, float_operands(node), outputs, shown, shows_ranks)
 
 
@@ -205,7 +205,7 @@ def _carries_ids(node: ir.Node, ids: Collection[ir.Value]) -> bool:
     return (node.op_type in MOVERS or node.op_type == "Cast") and any(v in ids for v in node.inputs)
 
 
-def _ports_reached(value: ir.Value, through: Collection[str]) -> Iterator[str]:
+def _outputs_reached(value: ir.Value, through: Collection[str]) -> Iterator[str]:
     """Yield the outputs that hold a value's elements, or what a constant table has for them."""
     pending, seen = [value], {value}
     while pending:
