@@ -81,7 +81,7 @@ class Planner:
             n for n in survey.depths if n in self.slots and n not in self._fixed and n not in whole
         }
         self._rescaling = rescale(survey, free, self.limits, has_float32=not profile.rounds_float32)
-        if self._rescaling.factors:
+        if self._rescaling.factors or profile.rounds_float32:
             self._apply_rules()
         self._apply_ranges()
         self.groups, self.soft_groups = self._find_groups()
