@@ -8,6 +8,7 @@ import pytest
 
 import onnxfit
 from onnxfit.errors import OnnxfitError, RunnerError, VerificationError
+from onnxfit.runtimes.devices import Device
 from tests.runtimes import installed
 from tests.support import normal, relative_error, run
 
@@ -206,3 +207,21 @@ def test_myriad_gets_what_it_has_no_layer_for(nodes, saved):
     assert result.evidence == "compiled"
     assert relative_error(run(result.path, feed)[0], run(source, feed)[0]) < 5e-3
     assert any("approximated" in note for note in result.notes) == ("Sin" in nodes)
+
+
+def test_a_large_file_is_steered_by_simulated_sums_and_confirmed_on_webgpu(
+    saved, tmp_path, monkeypatch
+):
+    installed.require("webgpu")
+    monkeypatch.setattr("onnxfit.verify.examine._DEAR_ON_A_DEVICE", 0)
+    loaded, load = [], Device.load
+    monkeypatch.setattr(Device, "load", lambda *a, **k: loaded.append(a) or load(*a, **k))
+    text = "(float[8,4096] x) => (float[8,2048] y) { [long] h = MatMul(x, w) y = MatMul(h, v) }"
+    source = saved(text, {"w": normal(4096, 16, std=0.02), "v": normal(16, 2048, seed=1)})
+    output, feed = tmp_path / "out.onnx", {"x": normal(8, 4096)}
+
+    result = onnxfit.convert(source, output, target="webgpu", precision="fp16", data=feed)
+
+    assert (result.evidence, len(loaded)) == ("ran", 1)
+    assert {node.name: node.rule for node in result.nodes}["long"] == "accuracy"
+    assert error_on("webgpu", output, source, feed) < 5e-3
