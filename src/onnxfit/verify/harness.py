@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
@@ -208,7 +208,8 @@ class Player:
         self, harness: Harness, load: Callable[[], Opened], inputs: list[ir.Value]
     ) -> None:
         self._harness, self._load, self._inputs = harness, load, inputs
-        self._opened: Opened | None = None
+        self._session: Session | None = None
+        self._cleanup = ExitStack()
         self._lock, self._has_ended = threading.Lock(), False
 
     def __enter__(self) -> Player:
@@ -216,7 +217,7 @@ class Player:
 
     def __exit__(self, *_: object) -> None:
         self._has_ended = True
-        self._close()
+        self._cleanup.close()
 
     def play(self, steps: Iterable[Feed]) -> Iterator[Feed]:
         """Yield the outputs at each step of a sample."""
@@ -225,23 +226,17 @@ class Player:
     def each(
         self, work: Callable[[Sample], T], samples: Iterable[Sample], *, is_device: bool = False
     ) -> Iterator[tuple[Sample, T]]:
-        """Do work that plays a sample, on two at a time where that can be."""
-        if is_device or self._harness.is_random:
-            return ((sample, work(sample)) for sample in samples)
-        return one_ahead(work, samples)
+        """Do work that plays a sample, on two at a time unless a device runs them."""
+        return ((s, work(s)) for s in samples) if is_device else one_ahead(work, samples)
 
     def run(self, feed: Feed) -> Feed:
-        if self._harness.is_random:
-            self._close()  # Only a fresh session starts its generators from their seeds.
-        with self._lock:
-            if self._has_ended:  # A sample that was ahead of a failure.
-                raise RunnerError("the model was closed")
-            if self._opened is None:
-                self._opened = self._load()
-                self._session = self._opened.__enter__()
-        return self._session.run(feed)
-
-    def _close(self) -> None:
-        opened, self._opened = self._opened, None
-        if opened is not None:
-            opened.__exit__(None, None, None)
+        with ExitStack() as own:
+            with self._lock:
+                if self._has_ended:  # A sample that was ahead of a failure.
+                    raise RunnerError("the model was closed")
+                if self._harness.is_random:  # Only a fresh session starts from its seeds.
+                    session = own.enter_context(self._load())
+                else:
+                    session = self._session or self._cleanup.enter_context(self._load())
+                    self._session = session
+            return session.run(feed)
