@@ -30,7 +30,6 @@ LOSS_TOLERANCES = {8: 0.12, 4: 0.3}
 """By the fewest bits of a weight."""
 OTHER_TOOLS = {8: 0.2, 4: 0.5}
 """The same, for a file that may have been rounded to the nearest step, with no search."""
-_CENTRED_SLACK = 2.0
 
 
 def judge_loss(harness: Harness, subject: Subject) -> Verdict:
@@ -50,8 +49,7 @@ def judge_loss(harness: Harness, subject: Subject) -> Verdict:
             # Logits may all move together, or far where they are low, and say the same.
             finding.add([Check("divergence", tokens.divergence, 2 * tolerance**2)], first)
         elif finding.judged_by == "its values":
-            allowed = _CENTRED_SLACK * tolerance
-            finding.add([Check("row-centred error", finding.measure.centred, allowed)], first)
+            finding.add([Check("row-centred error", finding.measure.centred, tolerance)], first)
     return verdict
 
 

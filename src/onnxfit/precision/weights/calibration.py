@@ -130,6 +130,8 @@ def _run(
         name="stage",
     )
     part = clone(with_graph(model, cast(ir.Graph, view)))
+    for value in (*part.graph.inputs, *part.graph.outputs):
+        value.shape = None  # An exporter's may be stale, and would now be enforced.
     subject = harness.on_cpu(part, "the calibration")
     with replace(harness, is_random=False).open(subject, part) as player:
         for values in frontiers:
