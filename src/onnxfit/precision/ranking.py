@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
+import onnx_ir as ir
+
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.minimum_cut import cheapest_choice
 from onnxfit.precision.plan import Plan, Planner
@@ -19,6 +21,7 @@ _FUSED_LAYER = 0.02
 """What it costs to break one layer's attention apart."""
 _DOUBT = 1e-3
 """The share of the blame that is spread evenly, since a gradient can miss a cause."""
+_LARGE_PRODUCT = 0.05
 _PRICES = (1e-4, 1e12)
 _BISECTIONS = 12
 
@@ -88,6 +91,19 @@ class Ranking:
             # What is settled needs no more thought.
             blames = [b for b in blames if all(i in undecided or i in wide for i in b.items)]
         return frozenset(wide if is_limited else wide | undecided.keys())
+
+    def pruned(self, widened: frozenset[Item], most_blame: float) -> frozenset[Item]:
+        """One price moves many items at once. Narrow the large products that still fit, singly."""
+        large = [n for n, share in self._shares.items() if n in widened and share > _LARGE_PRODUCT]
+
+        def without(node: ir.Node) -> frozenset[Item]:
+            return widened.difference([node, *filter(None, node.inputs)])
+
+        now = self.blame(widened)
+        for node in sorted(large, key=lambda n: (self.blame(without(n)) - now) / self._shares[n]):
+            if self.blame(without(node)) <= most_blame:
+                widened = without(node)
+        return widened
 
     def _share(self, widened: Collection[Item]) -> float:
         return sum(share for node, share in self._shares.items() if node not in widened)

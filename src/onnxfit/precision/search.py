@@ -49,6 +49,14 @@ class _Trial:
         return max(verdict.excess for verdict in self.verdicts)
 
 
+def _try(
+    widened: frozenset[Item], plan: Plan, evaluate: Callable[[Plan], Sequence[Verdict]]
+) -> _Trial:
+    trial, share = _Trial(widened, plan, evaluate(plan)), plan.narrow_share or 0
+    _log.info("search: %.0f%% of MACs, %.2g of the margin", 100 * share, trial.strain)
+    return trial
+
+
 class Search:
     """Bisects one ranking. Each trial's measured error says where on it to try next."""
 
@@ -79,12 +87,7 @@ class Search:
                 continue
             if not ((plan := self._planner.plan(widened)).narrow or plan.stored):
                 break
-            trials.append(trial := _Trial(widened, plan, evaluate(plan)))
-            _log.info(
-                "search: %.0f%% of MACs, %.2g of the margin",
-                100 * (plan.narrow_share or 0),
-                trial.strain,
-            )
+            trials.append(trial := _try(widened, plan, evaluate))
             if trial.strain <= 1:
                 passed = trial
             else:
@@ -92,6 +95,12 @@ class Search:
                 failed = trial
             if passed and not self._could_gain(failed, passed):
                 break
+        if passed and passed.strain:
+            room = self._ranking.blame(passed.widened) / passed.strain**2
+            widened = self._ranking.pruned(passed.widened, room)
+            if all(widened != each.widened for each in trials):
+                trial = _try(widened, self._planner.plan(widened), evaluate)
+                passed = trial if trial.strain <= 1 else passed
         best = passed or min(
             (t for t in trials if t.excess <= 1), key=lambda t: t.strain, default=None
         )
