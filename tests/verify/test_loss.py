@@ -50,3 +50,29 @@ def test_a_large_mean_does_not_hide_the_loss(noise, is_right):
     weights = {"steps": HEAD, "scale": np.float32(0.01), "offset": offset + normal(64, std=noise)}
     model = proto(text.format("w = DequantizeLinear(steps, scale)\n"), weights)
     assert onnxfit.check(model, against=source, data=sample).ok == is_right
+
+
+def test_logits_that_break_only_on_an_edge_input_are_wrong():
+    text = """(int64[batch,length] input_ids, int64[batch,length] attention_mask)
+        => (float[batch,length,64] logits) {{
+        {}
+        words = Gather(table, input_ids)
+        seen = Cast<to=1>(attention_mask)
+        any = ReduceMax(seen, one)
+        count = Max(any, least)
+        column = Unsqueeze(count, one)
+        scores = MatMul(words, head)
+        logits = Div(scores, column)
+    }}"""
+    source = proto(
+        text.format(""), SHARED | {"head": HEAD * np.float32(0.01), "least": np.float32(1)}
+    )
+    for least, is_right in ((1, True), (0, False)):
+        weights = SHARED | {"steps": HEAD, "scale": np.float32(0.01), "least": np.float32(least)}
+        model = proto(text.format("head = DequantizeLinear(steps, scale)"), weights)
+        found = onnxfit.check(model, against=source).outputs[0]
+        assert (found.ok, found.tokens > 0, "padding" in found.sample) == (
+            is_right,
+            True,
+            not is_right,
+        )

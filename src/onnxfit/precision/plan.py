@@ -23,6 +23,7 @@ from onnxfit.precision.placement import Placement
 from onnxfit.precision.rescale import rescale
 from onnxfit.precision.rules import apply_rules
 from onnxfit.precision.rules.reasons import Reason, Reasons, Rule
+from onnxfit.precision.weights.packing import needing_float32
 from onnxfit.targets import Profile
 
 _SMALLEST_STORED = 128
@@ -152,6 +153,9 @@ class Planner:
             )
             self._yield_to_attention(reasons)
             self._fixed |= {node: why for node, why in reasons.items() if node in self.slots}
+        for node in needing_float32(self.survey.model):
+            sentence = "in a branch, ONNX Runtime's CPU provider misreads quantised 16-bit weights"
+            self._fixed[node] = Reason(Rule.NO_KERNEL, sentence)
         for node in self._kept:
             self._fixed[node] = Reason(Rule.KEEP_FP32, "--keep-fp32 names it")
             self._exact_weights.update(filter(None, node.inputs))

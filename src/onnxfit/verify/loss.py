@@ -42,9 +42,11 @@ def judge_loss(harness: Harness, subject: Subject) -> Verdict:
             finding.tolerance = math.inf  # It is judged by the outputs that are computed from it.
         tolerance, tokens = finding.tolerance, finding.next_token
         if (tokens.count and name not in harness.tolerances) or math.isinf(tolerance):
+            broken = [s for s, check in finding.by_sample.items() if math.isinf(check.value)]
             finding.by_sample.clear()
-            if math.isinf(finding.measure.error) and name not in harness.decisions.decided:
-                finding.add([Check("error", math.inf, 1.0)], first)
+            if name not in harness.decisions.decided:
+                for sample in broken or [first] * math.isinf(finding.measure.error):
+                    finding.add([Check("error", math.inf, 1.0)], sample)
         if tokens.count:
             # Logits may all move together, or far where they are low, and say the same.
             finding.add([Check("divergence", tokens.divergence, 2 * tolerance**2)], first)

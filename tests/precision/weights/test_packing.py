@@ -72,7 +72,10 @@ def fused(path, folder):
 
 @pytest.mark.skipif(ort.__version__ < "1.32", reason="older releases fuse fewer formats")
 @pytest.mark.parametrize("precision", ["keep", "fp16"])
-def test_products_fuse_though_their_weight_is_tied_or_read_in_two_branches(tmp_path, precision):
+@pytest.mark.parametrize("target", ["generic", "cpu", "cuda"])
+def test_products_fuse_though_their_weight_is_tied_or_read_in_two_branches(
+    tmp_path, precision, target
+):
     text = """(int64[1,N] ids, bool flag) => (float[1,N,320] y) {
         x = Gather(table, ids)
         h = If(flag) <
@@ -82,7 +85,10 @@ def test_products_fuse_though_their_weight_is_tied_or_read_in_two_branches(tmp_p
     }"""
     table = normal(320, 64)
     source = save(tmp_path, text, {"table": table, "head": table.T, "w": normal(64, 64, std=0.1)})
-    result = onnxfit.convert(source, weights="int8", precision=precision)
+    result = onnxfit.convert(source, weights="int8", precision=precision, target=target)
+    for flag in (False, True):
+        given = {"ids": np.array([[3, 300, 7]]), "flag": np.array(flag)}
+        assert relative_error(run(result.path, given, True)[0], run(source, given)[0]) < 0.03
     assert result.result_bytes < 1.3 * (320 + 64) * 64
     counts = fused(result.path, tmp_path)
     assert (counts["MatMulNBits"], counts["DequantizeLinear"]) == (3, 0)
@@ -173,3 +179,24 @@ def test_an_older_release_gets_only_the_kernels_that_it_has(tmp_path, weights, p
     )
     counts = op_counts(result.path)
     assert (counts["MatMulNBits"], counts["GatherBlockQuantized"]) == (products, 0)
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16"])
+@pytest.mark.parametrize("target", ["generic", "webgpu"])
+def test_four_bits_may_be_read_twice_and_in_branches(tmp_path, precision, target):
+    text = """(float[N,64] x, bool flag) => (float[N,64] y) {
+        h = If(flag) <
+            then_branch = a () => (float[N,64] p) { m = MatMul(x, w) p = MatMul(m, once) },
+            else_branch = b () => (float[N,64] q) { q = MatMul(x, w) }>
+        first = MatMul(h, twice)
+        y = MatMul(first, twice)
+    }"""
+    weights = {k: normal(64, 64, std=0.12, seed=n) for n, k in enumerate(("w", "once", "twice"))}
+    source = save(tmp_path, text, weights)
+    result = onnxfit.convert(
+        source, weights="int4", precision=precision, target=target, tolerance=1
+    )
+    assert set(formats(result).values()) == {"int4"}
+    for flag in (False, True):
+        given = {"x": normal(9, 64), "flag": np.array(flag)}
+        assert relative_error(run(result.path, given, True)[0], run(source, given)[0]) < 0.25

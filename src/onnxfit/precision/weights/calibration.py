@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfit.graph.clone import clone, with_graph
 from onnxfit.graph.constants import attribute, constant_tensor
-from onnxfit.graph.edit import remove_unused
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import read_values
 from onnxfit.graph.tensors import Array
+from onnxfit.passes.rewrite import first
 from onnxfit.precision.sensitivity.backward import follow_branches
 from onnxfit.precision.weights.find import Reader, Use, Weight
 from onnxfit.precision.weights.rounding import STRETCH, Moments
@@ -30,6 +30,15 @@ _MOST_PATCHES = 2048
 """Of one feed. Neighbouring ones say much the same."""
 
 
+Tapped = Mapping[ir.Node, tuple[Weight, Reader]]
+
+
+class _Stage(NamedTuple):
+    nodes: Sequence[ir.Node]
+    readers: Sequence[ir.Node]
+    """Those whose inputs exist once the nodes have run."""
+
+
 def stream_moments(
     harness: Harness, weights: Sequence[Weight], feeds: Sequence[Feed]
 ) -> Iterator[dict[Weight, dict[str, Moments]]]:
@@ -39,69 +48,74 @@ def stream_moments(
     feeds = follow_branches(harness, subject, model, feeds)
     readers = {r.node.name: (w, r) for w in weights for r in w.readers if _has_inputs(r)}
     tapped = {node: readers[node.name] for node in model.graph if node.name in readers}
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(dict.fromkeys(filter(None, (node.inputs[0] for node in tapped))))
-    order = {node: place for place, node in enumerate(model.graph)}
-    stages = list(_stages(tapped))
-    needed = clone(model)
-    remove_unused(needed)
-    nodes = {node.name: node for node in needed.graph}
-    stretches = [
-        [nodes[node.name] for node in itertools.islice(order, start, end) if node.name in nodes]
-        for start, end in itertools.pairwise([0, *(order[stage[-1]] for stage in stages)])
-    ]
+    stages = _stages(model.graph, tapped)
     last_read = {
-        name_of(value): at
-        for at, (stretch, stage) in enumerate(zip(stretches, stages, strict=True))
-        for value in (*_reads(stretch), *(node.inputs[0] for node in stage))
-        if value is not None
+        value.name: at
+        for at, stage in enumerate(stages)
+        for value in (*_reads(stage.nodes), *map(first, stage.readers))
     }
     last_reader = {weight: node for node, (weight, _) in tapped.items()}
-    types = {name_of(each): each.dtype for each in model.graph.inputs}
-    given = {name_of(v): v.const_value for v in needed.graph.initializers.values() if v.const_value}
+    types = {each.name: each.dtype for each in model.graph.inputs}
     frontiers = [{k: as_type(v, types[k]) for k, v in f.items() if k in types} for f in feeds]
     pending: dict[Weight, dict[str, Moments]] = {}
-    for at, (stretch, stage) in enumerate(zip(stretches, stages, strict=True)):
-        taps = {name_of(value) for node in stage if (value := node.inputs[0])}
-        wanted = [
-            value
-            for node in stretch
-            for value in node.outputs
-            if value.name in taps or last_read.get(name_of(value), 0) > at
-        ]
-        moments: dict[object, tuple[ir.Node, Moments]] = {}
-        for node in stage:  # Layers that read the same rows share their moments.
-            weight, reader = tapped[node]
-            key = node if reader.use is Use.CONVOLUTION else node.inputs[0]
-            if key not in moments:
-                moments[key] = node, Moments(weight.depth)
-            pending.setdefault(weight, {})[name_of(node)] = moments[key][1]
-        for values in _run(harness, needed, stretch, wanted, frontiers):
-            for node, found in moments.values():
-                name = name_of(node.inputs[0] or node)
-                data = values[name] if name in values else given[name].numpy()
-                found.add(_as_rows(data, node, tapped[node][0]))
-            for name in [name for name in values if last_read.get(name, 0) <= at]:
-                del values[name]
-        yield {w: pending.pop(w) for w in list(pending) if last_reader[w] in stage}
+    for at, stage in enumerate(stages):
+        taps = set(map(first, stage.readers))
+        made = [value for node in stage.nodes for value in node.outputs]
+        kept = {name_of(value) for value in made if last_read.get(value.name, 0) > at}
+        wanted = [value for value in made if value in taps or value.name in kept]
+        found = _measure(stage, tapped, _run(harness, model, stage.nodes, wanted, kept, frontiers))
+        for node, moments in found.items():
+            pending.setdefault(tapped[node][0], {})[name_of(node)] = moments
+        frontiers = [{k: v for k, v in f.items() if last_read.get(k, 0) > at} for f in frontiers]
+        yield {w: pending.pop(w) for w in list(pending) if last_reader[w] in found}
+
+
+def _measure(stage: _Stage, tapped: Tapped, runs: Iterator[Feed]) -> dict[ir.Node, Moments]:
+    """Products that read the same rows share their moments."""
+    firsts: dict[object, ir.Node] = {}
+    leaders = {
+        n: firsts.setdefault(n if n.op_type == "Conv" else first(n), n) for n in stage.readers
+    }
+    found = {node: Moments(tapped[node][0].depth) for node in firsts.values()}
+    for values in runs:
+        for node, moments in found.items():
+            x = first(node)
+            data = x.const_value.numpy() if x.const_value else values[name_of(x)]
+            moments.add(_as_rows(data, node, tapped[node][0]))
+    return {node: found[leader] for node, leader in leaders.items()}
 
 
 def _has_inputs(reader: Reader) -> bool:
     return reader.use in (Use.PRODUCT, Use.CONVOLUTION)
 
 
-def _stages(tapped: Mapping[ir.Node, tuple[Weight, Reader]]) -> Iterator[list[ir.Node]]:
-    stage: list[ir.Node] = []
+def _stages(graph: ir.Graph, tapped: Tapped) -> list[_Stage]:
+    """Cut what the readers' inputs depend on into stretches, each ending before its last reader."""
+    needed = set(map(first, tapped))
+    for node in reversed(graph):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(read_values(node))
+    nodes, groups = list(graph), list(_groups(tapped))
+    places = {node: place for place, node in enumerate(nodes)}
+    spans = itertools.pairwise([0, *(places[group[-1]] for group in groups)])
+    return [
+        _Stage([node for node in nodes[start:end] if not needed.isdisjoint(node.outputs)], group)
+        for (start, end), group in zip(spans, groups, strict=True)
+    ]
+
+
+def _groups(tapped: Tapped) -> Iterator[list[ir.Node]]:
+    group: list[ir.Node] = []
     held = 0
     for node, (weight, _) in tapped.items():
-        if not stage or node.inputs[0] is not stage[-1].inputs[0]:
+        if not group or node.inputs[0] is not group[-1].inputs[0]:
             size = weight.depth * min(weight.depth, STRETCH)
-            if stage and (held + size > _STAGE_MOMENTS or len(stage) >= _STAGE_READERS):
-                yield stage
-                stage, held = [], 0
+            if group and (held + size > _STAGE_MOMENTS or len(group) >= _STAGE_READERS):
+                yield group
+                group, held = [], 0
             held += size
-        stage.append(node)
-    yield from [stage] if stage else ()
+        group.append(node)
+    yield from [group] if group else ()
 
 
 def _reads(nodes: Sequence[ir.Node]) -> list[ir.Value]:
@@ -113,9 +127,10 @@ def _run(
     model: ir.Model,
     nodes: Sequence[ir.Node],
     wanted: Sequence[ir.Value],
+    kept: Collection[str],
     frontiers: Sequence[Feed],
 ) -> Iterator[Feed]:
-    """Yield each feed's values, with those that a stretch of nodes adds to them."""
+    """Yield each feed's values, with those that some nodes make. The ``kept`` ones join them."""
     if not wanted:
         yield from frontiers
         return
@@ -135,8 +150,9 @@ def _run(
     subject = harness.on_cpu(part, "the calibration")
     with replace(harness, is_random=False).open(subject, part) as player:
         for values in frontiers:
-            values |= next(player.play([values]))
-            yield values
+            made = next(player.play([values]))
+            yield values | made
+            values.update((name, made[name]) for name in kept)
 
 
 def _as_rows(data: Array, node: ir.Node, weight: Weight) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,20 @@ def rounded_values(model: ir.Model) -> dict[ir.Value, tuple[RoundedTensor, float
     return found
 
 
+def needing_float32(model: ir.Model) -> list[ir.Node]:
+    """Return the products in branches and loops that ONNX Runtime's CPU provider gets wrong.
+
+    There it casts 16-bit scales as the model runs, after its 8-bit kernel has packed them as zeros.
+    """
+    return [
+        reader.node
+        for value, (tensor, _) in rounded_values(model).items()
+        if tensor.format.layout is not Layout.VENDOR or tensor.format.rounds_inputs
+        for reader in filter(None, readers_of(value))
+        if reader.use is Use.PRODUCT and reader.node.graph is not model.graph
+    ]
+
+
 def pack(model: ir.Model) -> None:
     """Edit a model, so that it stores the codes of its rounded weights."""
     copies: dict[int, list[tuple[ir.Value, RoundedTensor, float]]] = {}
@@ -52,7 +66,7 @@ def pack(model: ir.Model) -> None:
         alike = copies[id(tensor)]
         readers = [(r, factor) for v, _, factor in alike for r in filter(None, readers_of(v))]
         home = Builder(model, model.graph if others else owner(value))
-        store = _Store(home, name_of(value), tensor, [reader.use for reader, _ in readers])
+        store = _Store(home, name_of(value), tensor, [reader for reader, _ in readers])
         for reader, factor in readers:
             store.read(reader, factor)
     if copies:
@@ -63,12 +77,20 @@ def pack(model: ir.Model) -> None:
 class _Store:
     """One weight's initializers, which all its readers share."""
 
-    def __init__(self, home: Builder, name: str, tensor: RoundedTensor, uses: list[Use]) -> None:
+    def __init__(
+        self, home: Builder, name: str, tensor: RoundedTensor, readers: Sequence[Reader]
+    ) -> None:
         self._home, self._name, self._tensor, self._format = home, name, tensor, tensor.format
         self._rows, self._depth = tensor.matrix_shape
-        self._is_turned = Use.PRODUCT in uses and self._format.layout is not Layout.VENDOR
-        """MatMul wants a column for each output, and fuses only with codes that are stored so."""
-        self._is_shared = len(uses) > 1
+        format, (reader, *others) = tensor.format, readers
+        self._is_copied = format.is_copied and bool(others or reader.node.graph is not home.graph)
+        """ONNX Runtime fuses only constants of the same graph that nothing else reads."""
+        # MatMul wants a column for each output. Four bits can be copied only by turning them.
+        self._is_turned = (
+            any(each.use is Use.PRODUCT for each in readers)
+            and format.layout is not Layout.VENDOR
+            and not (self._is_copied and format.block)
+        )
         self._parts: dict[object, ir.Value] = {}
 
     def read(self, reader: Reader, factor: float) -> None:
@@ -86,7 +108,7 @@ class _Store:
         elif layout is Layout.ARITHMETIC and use is Use.LOOKUP:
             new = self._computed(b, node.inputs[1])
         else:
-            real = self._computed(b, None) if is_computed else self._dequantized(b)
+            real = self._computed(b, None) if is_computed else self._dequantized(b, use)
             if use is Use.PRODUCT:
                 node.attributes.pop("transB", None)
             elif self._is_turned and not is_computed:
@@ -103,17 +125,19 @@ class _Store:
             new.name, new.shape = name, result.shape
         replace_node(b.model, node, new)
 
-    def _dequantized(self, b: Builder) -> ir.Value:
+    def _dequantized(self, b: Builder, use: Use) -> ir.Value:
         format, block = self._format, self._format.block or None
         parts = [self._steps(), self._scales(b)]
         if format.has_zero_point:
             parts.append(
                 self._part("zero_points", ir.DataType.UINT4, self._laid(lambda r: r.zeros))
             )
-        if format.is_copied and (self._is_shared or b.graph is not self._home.graph):
-            # ONNX Runtime fuses only constants of the same graph that nothing else reads.
+        is_turned = self._is_turned
+        if self._is_copied and is_turned:
             parts = [b.Reshape(part, list(static_shape(part) or ())) for part in parts]
-        axis = int(self._is_turned != bool(block))
+        elif self._is_copied and use is Use.PRODUCT:
+            parts, is_turned = [b.Transpose(part, perm=[1, 0]) for part in parts], True
+        axis = int(is_turned != bool(block))
         return b.DequantizeLinear(*parts, axis=axis, block_size=block)
 
     def _computed(self, b: Builder, ids: ir.Value | None) -> ir.Value:
