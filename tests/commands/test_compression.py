@@ -77,8 +77,8 @@ def test_a_budget_replaces_the_default_tolerance_but_not_the_user_s(tmp_path):
 def test_a_fault_far_below_the_loss_is_not_written(tmp_path, monkeypatch, precision, budget):
     scales = packing._Store._scales
 
-    def too_large(self, b, **keywords):
-        return b.Mul(scales(self, b, **keywords), 1.04)
+    def too_large(self, b, scale, **keywords):
+        return b.Mul(scales(self, b, scale, **keywords), 1.04)
 
     monkeypatch.setattr(packing._Store, "_scales", too_large)
     with pytest.raises(onnxfit.VerificationError, match="against the rounded weights"):

@@ -11,6 +11,7 @@ from onnxfit.errors import LimitError, RunnerError, UnsupportedError
 from onnxfit.graph.constants import constant_tensor
 from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.names import name_of
+from onnxfit.precision.aim import AIM, BROKEN, share_to_keep
 from onnxfit.precision.analysis.survey import Survey
 from onnxfit.precision.plan import Plan, Planner
 from onnxfit.precision.ranking import Ranking
@@ -24,10 +25,6 @@ from onnxfit.verify.margin import Strain, strains, worst_strain
 _log = logging.getLogger(__name__)
 
 _MOST_RUNS = 8
-_AIM = 0.9
-"""Of the margin, so that a plan which is a little off its forecast still has it."""
-_BROKEN = 30.0
-"""Past this strain an error is no longer in proportion to its causes."""
 _WORTH_A_RUN = 0.02
 """Of the MACs or the bytes, the least that a further trial has to be able to win back."""
 _WORTHWHILE_SHARE, _THIN_MARGIN = 0.25, 0.85
@@ -91,7 +88,7 @@ class Search:
             if trial.strain <= 1:
                 passed = trial
             else:
-                boldness += trial.strain >= _AIM * failed.strain
+                boldness += trial.strain >= AIM * failed.strain
                 failed = trial
             if passed and not self._could_gain(failed, passed):
                 break
@@ -108,13 +105,11 @@ class Search:
         return best.plan if best else None
 
     def _next_blame(self, failed: _Trial, passed: _Trial | None, boldness: int) -> float:
-        """Squared errors add up as blame does."""
         above = self._ranking.blame(failed.widened)
-        high = min(failed.strain, _BROKEN) ** 2
         if passed is None:
-            return float(above * (_AIM**2 / high) ** boldness)
-        below, low = self._ranking.blame(passed.widened), passed.strain**2
-        return below + (above - below) * min(max((_AIM**2 - low) / (high - low), 0.0), 0.8)
+            return float(above * (AIM**2 / min(failed.strain, BROKEN) ** 2) ** boldness)
+        below = self._ranking.blame(passed.widened)
+        return below + (above - below) * share_to_keep(failed.strain, passed.strain)
 
     def _could_gain(self, failed: _Trial, passed: _Trial) -> bool:
         ranking = self._ranking
@@ -150,7 +145,7 @@ class Search:
                 break
             except (RunnerError, LimitError, UnsupportedError) as error:
                 _log.info("search: %s shows no blame, since %s", sample.label, error)
-        self._ranking.add(blames, trial.widened, min(worst.amount, _BROKEN) ** 2)
+        self._ranking.add(blames, trial.widened, min(worst.amount, BROKEN) ** 2)
 
 
 def _affordable(survey: Survey, worst: Strain) -> Iterator[Sample]:
@@ -165,8 +160,8 @@ def seeds_for(verdict: Verdict, found: Sequence[Strain]) -> Mapping[str, Seed]:
     """Start from the outputs that lack their margin, and from what enters their decisions."""
     harness, seeds = verdict.harness, {}
     types = {output.name: output.dtype for output in harness.baseline.graph.outputs}
-    for strain in (each for each in found if each.amount > _AIM):
-        weight = min(strain.amount, _BROKEN)
+    for strain in (each for each in found if each.amount > AIM):
+        weight = min(strain.amount, BROKEN)
         if types.get(strain.output) == FLOAT and not strain.check.node:
             seeds[strain.output] = Seed(weight, "centred" in strain.check.name)
             if math.isfinite(strain.amount):

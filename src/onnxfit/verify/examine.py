@@ -189,7 +189,7 @@ class Examiner:
     def _file(self, stored: Stored) -> Subject | None:
         """Load the file as it is, unless the CPU is known not to take it."""
         harness, model = self.harness, stored.model
-        if narrow_compute_type(model) == ir.DataType.BFLOAT16 and not self.profile.is_verifier:
+        if not self._loads_here(model):
             return None
         runtime, optimise = harness.runtime, stored.size <= _LARGEST_OPTIMISED
         if not optimise and stored.size <= PROTOBUF_BYTES:
@@ -201,6 +201,10 @@ class Examiner:
             return subject
         session = load(stored.skeleton)
         return replace(subject, load_file=lambda: session)
+
+    def _loads_here(self, model: ir.Model) -> bool:
+        """The CPU has no bfloat16 kernels, unless the model was planned for it."""
+        return self.profile.is_verifier or narrow_compute_type(model) != ir.DataType.BFLOAT16
 
     def _rounds(self, model: ir.Model) -> bool:
         return self._rounds_float32(model) or narrow_compute_type(model) is not None

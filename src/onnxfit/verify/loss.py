@@ -15,7 +15,6 @@ import onnx_ir as ir
 from onnxfit.files.limits import PROTOBUF_BYTES
 from onnxfit.files.skeleton import Skeleton
 from onnxfit.graph.clone import clone
-from onnxfit.graph.floats import narrow_compute_type
 from onnxfit.graph.scopes import all_nodes
 from onnxfit.samples.state import cache_outputs
 from onnxfit.verify.compare import Check
@@ -92,13 +91,13 @@ class LossExaminer(Examiner):
         harness, model = self.harness, stored.model
         subject = harness.on_cpu(model, "ONNX Runtime, node for node")
         if self._rounds(model):
-            subject = harness.simulated(model, rounds_float32=self._rounds_float32(model))
+            subject = self._simulation(model)
         if harness is self.source:
             exact = self._directly(subject)
         else:
             title = f"{subject.title}, against the rounded weights in float32"
             exact = judge(harness, _unhurried(replace(subject, title=title, is_thorough=True)))
-        if narrow_compute_type(model) == ir.DataType.BFLOAT16 and not self.profile.is_verifier:
+        if not self._loads_here(model):
             return [exact, self._directly(subject)]
         deployed = as_deployed(harness, model)
         if stored.size > PROTOBUF_BYTES:  # Optimising would copy every weight.

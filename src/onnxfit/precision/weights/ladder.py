@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxfit.precision.aim import AIM, share_to_keep
 from onnxfit.precision.weights.candidates import Candidate
 from onnxfit.precision.weights.find import Weight
 
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 Choice = Mapping[Weight, Candidate | None]
 """None leaves a weight in floats."""
 
-_MOST_RUNS, _AIM, BROKEN = 8, 0.9, 30.0
+_MOST_RUNS = 8
 _WORTH_A_RUN = 0.015
 """Of the size, the least that a further trial has to be able to win back."""
 _DOUBT = 0.02
@@ -74,7 +75,7 @@ class Ladder:
             if trial.strain <= 1:
                 passed = trial
             else:
-                boldness += failed is not None and trial.strain >= _AIM * failed.strain
+                boldness += failed is not None and trial.strain >= AIM * failed.strain
                 failed = trial
             if failed is None:
                 break
@@ -87,11 +88,9 @@ class Ladder:
         return passed.choice
 
     def _aim(self, failed: Trial, passed: Trial, boldness: int) -> float:
-        """Squared errors add up as blame does."""
         above, below = self._blame(failed.choice), self._blame(passed.choice)
-        high, low = min(failed.strain, BROKEN) ** 2, passed.strain**2
-        share = min(max((_AIM**2 - low) / (high - low), 0.0), 0.8)
-        return below + (above - below) * share ** (1 if low else boldness)
+        share = share_to_keep(failed.strain, passed.strain)
+        return below + (above - below) * share ** (1 if passed.strain else boldness)
 
     def _lowest_with(self, most_blame: float) -> Choice:
         choice = self._bottom()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +13,11 @@ from onnxfit.graph.constants import attribute, constant_tensor, operand
 from onnxfit.graph.edit import remove_unused, replace_node
 from onnxfit.graph.floats import FLOAT, tensor_type
 from onnxfit.graph.ir_version import lowest_ir_version
-from onnxfit.graph.names import fresh_name, name_of
+from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_values, owner
 from onnxfit.graph.shapes import rank, static_shape
 from onnxfit.graph.tensors import Array, RecastTensor, derived
+from onnxfit.passes.rewrite import first, take_name
 from onnxfit.precision.weights.find import Reader, Use, readers_of
 from onnxfit.precision.weights.formats import Layout, Rounded, RoundedTensor
 
@@ -74,6 +75,13 @@ def pack(model: ir.Model) -> None:
         model.ir_version = max(model.ir_version, lowest_ir_version(model))
 
 
+class _Scale(NamedTuple):
+    """How one reader wants the scales."""
+
+    factor: float
+    dtype: ir.DataType
+
+
 class _Store:
     """One weight's initializers, which all its readers share."""
 
@@ -99,16 +107,20 @@ class _Store:
         dtype = tensor_type(result) or FLOAT
         is_computed = layout is Layout.ARITHMETIC and use is not Use.PRODUCT
         # Only float32 arithmetic is sure to be folded as the model loads.
-        self._scale = (
-            factor,
-            dtype if dtype == self._format.scale_type and not is_computed else FLOAT,
-        )
+        is_narrow = dtype == self._format.scale_type and not is_computed
+        scale = _Scale(factor, dtype if is_narrow else FLOAT)
         if layout is Layout.VENDOR:
-            new = self._multiplied(b, node) if use is Use.PRODUCT else self._gathered(b, node)
+            new = (
+                self._multiplied(b, node, scale)
+                if use is Use.PRODUCT
+                else self._gathered(b, node, scale)
+            )
         elif layout is Layout.ARITHMETIC and use is Use.LOOKUP:
-            new = self._computed(b, node.inputs[1])
+            new = self._computed(b, node.inputs[1], scale)
         else:
-            real = self._computed(b, None) if is_computed else self._dequantized(b, use)
+            real = (
+                self._computed(b, None, scale) if is_computed else self._dequantized(b, use, scale)
+            )
             if use is Use.PRODUCT:
                 node.attributes.pop("transB", None)
             elif self._is_turned and not is_computed:
@@ -118,16 +130,12 @@ class _Store:
             node.replace_input_with(reader.slot, b.cast(real, dtype))
             return
         new = b.cast(new, dtype)
-        name, result.name = result.name, fresh_name(b.model, f"{result.name}/float")
-        if result.is_graph_output():
-            result.name = name
-        else:
-            new.name, new.shape = name, result.shape
-        replace_node(b.model, node, new)
+        new.shape = result.shape
+        replace_node(b.model, node, take_name(b.model, new, result))
 
-    def _dequantized(self, b: Builder, use: Use) -> ir.Value:
+    def _dequantized(self, b: Builder, use: Use, scale: _Scale) -> ir.Value:
         format, block = self._format, self._format.block or None
-        parts = [self._steps(), self._scales(b)]
+        parts = [self._steps(), self._scales(b, scale)]
         if format.has_zero_point:
             parts.append(
                 self._part("zero_points", ir.DataType.UINT4, self._laid(lambda r: r.zeros))
@@ -140,13 +148,16 @@ class _Store:
         axis = int(is_turned != bool(block))
         return b.DequantizeLinear(*parts, axis=axis, block_size=block)
 
-    def _computed(self, b: Builder, ids: ir.Value | None) -> ir.Value:
+    def _computed(self, b: Builder, ids: ir.Value | None, scale: _Scale) -> ir.Value:
         """Return the rows with these ids, or all of them."""
 
         def floats(part: ir.Value, axis: int = 0) -> ir.Value:
             return b.cast(b.Gather(part, ids, axis=axis) if ids else part, FLOAT)
 
-        scales, leading = floats(self._scales(b, as_stored=True)), rank(ids) or 0 if ids else 1
+        scales, leading = (
+            floats(self._scales(b, scale, as_stored=True)),
+            rank(ids) or 0 if ids else 1,
+        )
         if self._is_turned:
             real = b.Mul(floats(self._steps(), 1), scales)
             return b.Transpose(real, perm=[*range(1, leading + 1), 0])
@@ -161,34 +172,39 @@ class _Store:
         real = b.Mul(b.Sub(codes, b.Unsqueeze(zeros, axes=[-1])), b.Unsqueeze(scales, axes=[-1]))
         return b.Reshape(real, [*[0] * leading, self._depth])
 
-    def _multiplied(self, b: Builder, node: ir.Node) -> ir.Value:
-        format, x = self._format, node.inputs[0]
-        assert x is not None
+    def _multiplied(self, b: Builder, node: ir.Node, scale: _Scale) -> ir.Value:
+        format, x = self._format, first(node)
         sizes = {
             "K": self._depth,
             "N": self._rows,
             "accuracy_level": 4 * format.rounds_inputs or None,
         }
-        product = self._vendor(b, "MatMulNBits", b.cast(x, self._scale[1]), self._blobs(), **sizes)
+        product = self._vendor(
+            b, scale, "MatMulNBits", b.cast(x, scale.dtype), self._blobs(), **sizes
+        )
         if (alpha := attribute(node, "alpha", 1.0)) != 1:
             product = b.Mul(product, alpha)
         if (bias := operand(node, 2)) is None:
             return product
-        bias, beta = b.cast(bias, self._scale[1]), attribute(node, "beta", 1.0)
+        bias, beta = b.cast(bias, scale.dtype), attribute(node, "beta", 1.0)
         return b.Add(product, bias if beta == 1 else b.Mul(bias, beta))
 
-    def _gathered(self, b: Builder, node: ir.Node) -> ir.Value:
+    def _gathered(self, b: Builder, node: ir.Node, scale: _Scale) -> ir.Value:
         table = b.Reshape(self._blobs(), [self._rows, -1])
         axes = {"gather_axis": 0, "quantize_axis": 1}
-        return self._vendor(b, "GatherBlockQuantized", table, node.inputs[1], **axes)
+        return self._vendor(b, scale, "GatherBlockQuantized", table, node.inputs[1], **axes)
 
-    def _vendor(self, b: Builder, kind: str, *inputs: ir.Value | None, **settings: Any) -> ir.Value:
+    def _vendor(
+        self, b: Builder, scale: _Scale, kind: str, *inputs: ir.Value | None, **settings: Any
+    ) -> ir.Value:
         format, zeros = self._format, None
         if format.has_zero_point:
             zeros = self._part("zero_points", _UINT8, lambda r: _nibbles(r.zeros))
         settings |= {"bits": format.bits, "block_size": format.block}
-        result = b.node(kind, *inputs, self._scales(b), zeros, domain=VENDOR, **settings).outputs[0]
-        result.type, result.shape = ir.TensorType(self._scale[1]), None
+        result = b.node(
+            kind, *inputs, self._scales(b, scale), zeros, domain=VENDOR, **settings
+        ).outputs[0]
+        result.type, result.shape = ir.TensorType(scale.dtype), None
         return result
 
     def _blobs(self) -> ir.Value:
@@ -210,8 +226,8 @@ class _Store:
         shape = self._tensor.shape.numpy()
         return len(shape) if shape[0] == self._rows and not self._format.block else 2
 
-    def _scales(self, b: Builder, *, as_stored: bool = False) -> ir.Value:
-        (factor, wanted), format = self._scale, self._format
+    def _scales(self, b: Builder, scale: _Scale, *, as_stored: bool = False) -> ir.Value:
+        (factor, wanted), format = scale, self._format
         dtype = FLOAT if factor != 1 and wanted == FLOAT else format.scale_type
 
         def scales(rounded: Rounded) -> Array:

@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from onnxfit.graph.clone import clone
 from onnxfit.graph.scopes import all_values
+from onnxfit.precision.aim import BROKEN
 from onnxfit.precision.search import seeds_for
 from onnxfit.precision.weights.blame import Blamer
 from onnxfit.precision.weights.candidates import Candidate
 from onnxfit.precision.weights.find import Weight
-from onnxfit.precision.weights.ladder import BROKEN, Choice, Ladder
+from onnxfit.precision.weights.ladder import Choice, Ladder
 from onnxfit.precision.weights.packing import pack
 from onnxfit.runtimes.session import Feed
 from onnxfit.verify.harness import Harness
