@@ -5,9 +5,10 @@ set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
+cd "$checkout"
+"python$(<.python-version)" -m venv "$folder/venv"
 cd "$folder"
 
-python -m venv venv
 venv/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
 for package in dist/*.whl "git+file://$checkout"; do
     venv/bin/pip install --quiet --constraint "$checkout/requirements.lock" "$package"

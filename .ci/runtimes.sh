@@ -41,7 +41,7 @@ python39() {
 }
 
 environment() {
-    python -m venv "$1"
+    (cd "$checkout" && "python$(<.python-version)" -m venv "$1")
     "$1/bin/python" -m pip install --quiet --root-user-action ignore --only-binary :all: "${@:2}"
 }
 
