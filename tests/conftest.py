@@ -4,6 +4,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["DOTNET_CLI_TELEMETRY_OPTOUT"] = "1"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # So that channels first runs on any processor.
 
 import pytest
 from hypothesis import HealthCheck, settings

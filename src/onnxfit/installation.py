@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxfit.errors import MissingRuntimeError
 
-OLDEST_ONNXRUNTIME = (1, 23)
+OLDEST_ONNXRUNTIME = (1, 24)
 COMMON_IR_VERSION = 11
 """The newest that every release since then reads."""
 
@@ -32,6 +32,6 @@ def require_onnxruntime() -> None:
         has, needs = (".".join(map(str, each)) for each in (release, OLDEST_ONNXRUNTIME))
         raise MissingRuntimeError(
             f"onnxfit needs ONNX Runtime {needs} or later, and this environment has {has}."
-            " Upgrade it, or install onnxfit apart (pipx install .) and name this environment's"
+            " Upgrade it, or install onnxfit apart (uv tool install .) and name this environment's"
             " Python with --target-python"
         )

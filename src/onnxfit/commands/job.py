@@ -21,6 +21,7 @@ from onnxfit.importers.onnx.reference import for_cpu
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.options import Options, by_name
 from onnxfit.passes.interface import apply_io_changes
+from onnxfit.passes.ort_cpu.integer.saturation import saturates_on, unsign_weights
 from onnxfit.runtimes.devices import Device
 from onnxfit.samples import Reserves, pair_state
 from onnxfit.samples.decoder import find_decoder
@@ -76,6 +77,7 @@ def open_standard(
         source.unrunnable,
         has_randomness(model),
         decoder.logits if decoder else None,
+        unsign_weights if saturates_on(workspace.runtime, original) else None,
     )
     reserves = Reserves(model, options, state, answers.ask, samples)
     standard = set_standard(harness, reserves, workspace.cleanup, is_import=source.format != "onnx")

@@ -197,7 +197,8 @@ class Examiner:
         load = partial(runtime.load, optimise=optimise, title="the result")
         load_copy = load if optimise else harness.on_cpu(model, "the result").load
         subject = Subject("ONNX Runtime", model, load_copy, is_thorough=not self._rounds(model))
-        if harness.edits_models:
+        is_for_this_cpu = self.profile.is_verifier or self.profile.is_any_runtime
+        if harness.edits_models or (harness.make_exact and not is_for_this_cpu):
             return subject
         session = load(stored.skeleton)
         return replace(subject, load_file=lambda: session)

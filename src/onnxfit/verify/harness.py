@@ -100,6 +100,8 @@ class Harness:
     is_random: bool = False
     logits: str | None = None
     """The output that scores the next token, if the model is a decoder."""
+    make_exact: Edit | None = None
+    """What a copy needs if this processor gets the source's integer products wrong."""
     unrounds: bool = False
     """Whether every model runs with its activations' quantisation taken out."""
     idle: Collection[str] = ()
@@ -191,6 +193,8 @@ class Harness:
             cut_before(copy, self.unrunnable)
         if self.unrounds:
             unround(copy, keep=self.state)
+        if self.make_exact:
+            self.make_exact(copy)
         return copy
 
     def open(self, subject: Subject, copy: ir.Model | None = None) -> Player:

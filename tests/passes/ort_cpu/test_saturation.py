@@ -139,3 +139,14 @@ def test_a_table_that_is_also_weights_is_stored_once():
     result = onnxfit.convert(source, data={"ids": np.arange(4)}).model
     assert result.ByteSize() < 1.3 * source.ByteSize()
     assert not can_saturate(result)
+
+
+@pytest.mark.parametrize("target", ["generic", "cpu", "cuda"])
+def test_the_verdict_does_not_depend_on_this_processor(target):
+    """Without VNNI the source itself saturates here, and must not be what results are held to."""
+    text = "(uint8[8, 8] x) => (int32[8, 8] y) { y = MatMulInteger(x, w) }"
+    weights, x = np.full((8, 8), 127, np.int8), np.arange(192, 256, dtype=np.uint8).reshape(8, 8)
+    result = onnxfit.convert(proto(text, {"w": weights}), target=target, data={"x": x})
+    assert result.outputs[0].error == 0
+    if target != "cuda":
+        np.testing.assert_array_equal(run(result.model, {"x": x})[0], x.astype(int) @ weights)

@@ -15,10 +15,11 @@ def test_float16_overflows_for_real(device, saved):
 
 
 def test_sums_are_float16_too(device, saved):
-    path = saved("(float16[1, 8192] x) => (float16[1, 1] y) { y = ReduceMean<axes = [1]>(x) }")
+    path = saved("(float16[1, 8192] x, float16[8192, 1] w) => (float16[1, 1] y) { y = MatMul(x, w) }")
+    ones = np.ones((1, 8192), np.float16)
 
     with device.load(path) as loaded:
-        assert np.isinf(loaded.run({"x": np.full((1, 8192), 100, np.float16)})["y"]).all()
+        assert loaded.run({"x": ones, "w": ones.reshape(-1, 1)})["y"] == 2048
 
 
 def test_names_the_nodes_that_fall_back_to_the_cpu(device, saved):

@@ -18,6 +18,7 @@ from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.options import listing
 from onnxfit.passes.legalize import misfits
 from onnxfit.passes.legalize.opsets import move_to_opset
+from onnxfit.passes.ort_cpu.integer.saturation import saturates_on, unsign_weights
 from onnxfit.runtimes.ort import OnnxRuntime, OrtSession
 from onnxfit.runtimes.session import Feed
 from onnxfit.targets import load_profile
@@ -65,8 +66,12 @@ class OnnxReference:
                 self._load(stored)
             except RunnerError as error:
                 self.refusal = str(error)
-        if stored is None or self.refusal or self._is_random:
-            self._load_copy(for_cpu(clone(model)))
+        saturates = saturates_on(runtime, model)
+        if stored is None or self.refusal or self._is_random or saturates:
+            copy = for_cpu(clone(model))
+            if saturates:
+                unsign_weights(copy)
+            self._load_copy(copy)
 
     def run(self, steps: Sequence[Feed]) -> Expected:
         if not self._sessions:

@@ -33,6 +33,8 @@ class TensorFlow(Child):
                 workspace.scratch
             ),  # Keras reads its settings there, and writes them.
             "TF_USE_LEGACY_KERAS": "0",
+            # Only these kernels take channels first, and by default only some processors get them.
+            "TF_ENABLE_ONEDNN_OPTS": "1",
         }
         limits = workspace.options.limits
         super().__init__(

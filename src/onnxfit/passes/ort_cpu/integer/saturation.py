@@ -22,9 +22,11 @@ import onnx_ir as ir
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant_tensor, operand
 from onnxfit.graph.edit import following, remove_unused, replace_node
+from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.graph.shapes import static_shape
 from onnxfit.graph.tensors import chunks
+from onnxfit.installation import COMMON_IR_VERSION
 from onnxfit.passes.legalize.retyping import copy_node, flipped
 from onnxfit.passes.manager import Context, Pass
 from onnxfit.passes.ort_cpu.guards import either
@@ -32,6 +34,7 @@ from onnxfit.passes.ort_cpu.integer.unsigned import SHIFT, make_unsigned
 from onnxfit.passes.ort_cpu.operands import is_integer_product
 from onnxfit.passes.rewrite import first, made_by, set_input
 from onnxfit.passes.weights import dense, replaceable
+from onnxfit.runtimes.ort import OnnxRuntime
 
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 _FUSED = {
@@ -44,6 +47,7 @@ _FUSED = {
 """Where the operators that multiply integers by themselves have their weights and zero points."""
 _LARGEST_SAFE = 64  # Two of these, times 255, fit in an int16.
 _TRIAL_SIDE = 8  # A single row or column would take a kernel of its own.
+_TRIAL_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -102,11 +106,28 @@ def _avoid_saturation(model: ir.Model, context: Context) -> bool:
 AVOID_SATURATION = Pass("uint8-products", _avoid_saturation, is_optional=False)
 
 
+def saturates_on(runtime: OnnxRuntime, model: ir.Model) -> bool:
+    """Say whether this processor could get a model's products wrong."""
+    if not any(_hazards(model)):
+        return False
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": _TRIAL_OPSET}, name="trial")
+    trial = ir.Model(graph, ir_version=COMMON_IR_VERSION)
+    graph.outputs.append(is_exact := _trial(Builder(trial, graph)))
+    with runtime.load(trial, title="a product of integers") as session:
+        return not session.run({})[name_of(is_exact)]
+
+
+def unsign_weights(model: ir.Model) -> None:
+    """Make a copy that is only run exact on any processor, and change nothing else in it."""
+    for hazard in list(_hazards(model)):
+        hazard.replace(model, *_branch(model, hazard, False, hazard.product))
+
+
 def guard_saturation(model: ir.Model) -> bool:
     """Leave the choice between int8 and uint8 weights to the processor that loads the model."""
     if not (hazards := list(_hazards(model))):
         return False
-    is_exact = _trial(model)
+    is_exact = _trial(Builder(model, before=model.graph[0], prefix="exact_int8"))
     for hazard in hazards:
         branches = (partial(_branch, model, hazard, is_signed) for is_signed in (True, False))
         hazard.replace(model, *either(Builder(model, before=hazard.product), is_exact, *branches))
@@ -157,8 +178,7 @@ def _flip_sign(b: Builder, value: ir.Value) -> ir.Value:
     return b.cast(b.Add(b.cast(value, ir.DataType.INT32), SHIFT), _UINT8)
 
 
-def _trial(model: ir.Model) -> ir.Value:
-    b = Builder(model, before=model.graph[0], prefix="exact_int8")
+def _trial(b: Builder) -> ir.Value:
     shape = (_TRIAL_SIDE, _TRIAL_SIDE)
     sums = b.MatMulInteger(np.full(shape, 255, np.uint8), np.full(shape, 127, np.int8))
     return b.Equal(b.ReduceMin(sums, keepdims=0), _TRIAL_SIDE * 255 * 127)
