@@ -97,6 +97,7 @@ class Drafts:
         """``examiner`` is None under ``--no-verify``."""
         model, options, types = prepared.model, self.options, prepared.interface.types
         self._baseline, self._types = model, types
+        self._narrower = examiner.harness.runtime.narrow if examiner else None
         state = {
             *cache_pairs(model).values(),
             *(examiner.harness.state.values() if examiner else ()),
@@ -146,7 +147,7 @@ class Drafts:
         model = marked(apply_plan(self._baseline, plan, self._types))
         is_ir = self.device is not None and self.path.suffix.lower() == ".xml"
         onnx_path = self.path.with_suffix(".onnx") if is_ir else self.path
-        self.files = write_onnx(model, onnx_path, self.options.external_data)
+        self.files = write_onnx(model, onnx_path, self.options.external_data, self._narrower)
         if self.device is not None and is_ir:
             self.device.write_ir(onnx_path, self.path)
             self.files = [self.path, self.path.with_suffix(".bin")]

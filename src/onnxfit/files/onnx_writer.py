@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -15,16 +16,25 @@ from onnxfit.errors import OutputError
 from onnxfit.files import protobuf
 from onnxfit.files.limits import PROTOBUF_BYTES
 from onnxfit.files.skeleton import Skeleton, serialize
-from onnxfit.graph.tensors import MappedTensor, chunks, in_parallel
+from onnxfit.graph.tensors import MappedTensor, RecastTensor, chunks, in_parallel
 
 ExternalData = Literal["auto", "never"] | int
+Narrowing = tuple[str, int, int, float, int]
+"""A file, an offset and a count of float32 numbers; their factor; and where their float16 go."""
+Narrower = Callable[[Path, Sequence[Narrowing]], None]
+"""Writes those into a file. On most processors numpy takes twenty times as long as a runtime."""
 
 _PENDING = "\0pending\0"
 _RAW_DATA = 9
 _LARGE_BYTES, _LARGE_ALIGNMENT, _ALIGNMENT = 1 << 20, 1 << 16, 64  # Windows maps at 64 KiB.
 
 
-def write_onnx(model: ir.Model, path: Path, external_data: ExternalData = "auto") -> list[Path]:
+def write_onnx(
+    model: ir.Model,
+    path: Path,
+    external_data: ExternalData = "auto",
+    narrower: Narrower | None = None,
+) -> list[Path]:
     """Write a model, and return its file followed by its data files.
 
     A number for ``external_data`` is the most bytes in a data file; no tensor is split.
@@ -32,7 +42,7 @@ def write_onnx(model: ir.Model, path: Path, external_data: ExternalData = "auto"
     if isinstance(external_data, str):
         pieces = _as_one_file(model)
         if (total := protobuf.size(pieces)) <= PROTOBUF_BYTES:
-            _write(path, pieces)
+            _write(path, pieces, narrower)
             return [path]
         if external_data == "never":
             raise OutputError(
@@ -43,7 +53,7 @@ def write_onnx(model: ir.Model, path: Path, external_data: ExternalData = "auto"
     data = _DataFiles(first_data_file(path).name, most_bytes)
     _write(path, [serialize(model, data.place).SerializeToString()])
     for name, contents in data.files.items():
-        _write(path.with_name(name), contents)
+        _write(path.with_name(name), contents, narrower)
     return [path, *map(path.with_name, data.files)]
 
 
@@ -125,7 +135,7 @@ def _as_one_file(model: ir.Model) -> list[protobuf.Piece]:
     return protobuf.rewrite_tensors(encoded, lambda a, b: encoded.find(mark, a, b) >= 0, embed)
 
 
-def _write(path: Path, pieces: list[protobuf.Piece]) -> None:
+def _write(path: Path, pieces: list[protobuf.Piece], narrower: Narrower | None = None) -> None:
     """Every piece's place is known, so large tensors are converted and written side by side."""
 
     def write_at(place: tuple[int, ir.TensorProtocol]) -> None:
@@ -133,17 +143,30 @@ def _write(path: Path, pieces: list[protobuf.Piece]) -> None:
             own.seek(place[0])
             _write_tensor(own, place[1])
 
-    large = []
+    large, narrowed = [], []
     with path.open("wb") as file:
         for piece in pieces:
             if isinstance(piece, bytes):
                 file.write(piece)
+            elif narrower and (job := _as_narrowing(piece, file.tell())):
+                narrowed.append(job)
+                file.seek(piece.nbytes, os.SEEK_CUR)
             elif piece.nbytes > _LARGE_BYTES:
                 large.append((file.tell(), piece))
                 file.seek(piece.nbytes, os.SEEK_CUR)
             else:
                 _write_tensor(file, piece)
     in_parallel(write_at, sorted(large, key=lambda place: -place[1].nbytes))
+    if narrower and narrowed:
+        narrower(path, narrowed)
+
+
+def _as_narrowing(tensor: ir.TensorProtocol, place: int) -> Narrowing | None:
+    if not (isinstance(tensor, RecastTensor) and isinstance(source := tensor.source, MappedTensor)):
+        return None
+    if (source.dtype, tensor.dtype) != (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        return None
+    return str(source.path), source.offset, source.size, float(tensor.factor), place
 
 
 def _write_tensor(file: BinaryIO, tensor: ir.TensorProtocol) -> None:

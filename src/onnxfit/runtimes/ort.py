@@ -7,6 +7,7 @@ import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -22,13 +23,15 @@ if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
 
-    from onnxfit.files.onnx_writer import WeightStore
+    from onnxfit.files.onnx_writer import Narrowing, WeightStore
     from onnxfit.files.skeleton import Skeleton
 
 SUMMARY = "summary of the small values"
 _KEYS = itertools.count()
 _RUNS_AT_ONCE = 2
 """Many operators use one core only, and each further run takes its own memory."""
+_CAST = """<ir_version: 8, opset_import: ["": 17]>
+narrow (float[n] x) => (float16[n] y) { y = Cast<to = 10>(x) }"""
 _MOST_THREADS = 512
 """For all the stages of a model, each of which has threads of its own."""
 
@@ -88,6 +91,18 @@ class OnnxRuntime:
             model = self._weights.skeleton(model)
             model.proto.ir_version = min(model.proto.ir_version, COMMON_IR_VERSION)
         return OrtSession(self.start(), self._turns, model, optimise, title, summarised)
+
+    def narrow(self, path: Path, jobs: Sequence[Narrowing]) -> None:
+        """Write weights into a file as float16."""
+        import onnx
+
+        cast = onnx.parser.parse_model(_CAST).SerializeToString()
+        call = partial(self.start().call, "narrow", "narrowing weights", cast=cast, path=str(path))
+        jobs = sorted(jobs, key=lambda job: job[2])
+        shares = (jobs[index::_RUNS_AT_ONCE] for index in range(_RUNS_AT_ONCE))
+        waits = [in_background(partial(call, jobs=share)) for share in shares]
+        for failure in filter(None, [wait() for wait in waits]):
+            raise OSError(*failure)
 
     def try_fusions(self, model: Skeleton, title: str) -> None:
         """Raise if the graph optimiser refuses a model. Its weights are left alone."""

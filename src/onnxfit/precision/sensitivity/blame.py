@@ -32,6 +32,8 @@ _MOST_DRAWS = 4
 """One projection can miss an error that lies in few elements, so cheap models get several."""
 _FAINT = 64
 """In smallest normal numbers: below this a value's error is no longer in proportion to it."""
+_MEASURED = 8191
+"""About how many of a weight's numbers show how well it rounds."""
 _LARGEST_TRIED = 1 << 18
 """Larger weights are taken to cost what their layer's input does, which saves a second product."""
 
@@ -146,6 +148,7 @@ class _Meter:
         """Return a weight's squared error beside the usual one. Many were trained in 16 bits."""
         assert weight.const_value is not None
         exact = next(chunks(weight.const_value))
+        exact = exact[:: exact.size // _MEASURED | 1]
         with np.errstate(all="ignore"):
             error = exact.astype(self._dtype.numpy()).astype(np.float32) - exact
             return (

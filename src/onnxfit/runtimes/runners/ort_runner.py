@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ SESSIONS: dict[int, Any] = {}
 CARRIED: dict[int, dict[str, Any]] = {}
 """The state that a model's last run left, under the key of its first stage."""
 BFLOAT16 = 16
+PIECE = 1 << 17  # Numbers that stay in the processor's cache while they are narrowed.
 CPU = "CPUExecutionProvider"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -48,6 +50,27 @@ def try_fusions(model: bytes, root: str) -> None:
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     ort.InferenceSession(model, options, [CPU], disabled_optimizers=["ConstantFolding"])
+
+
+def narrow(cast: bytes, path: str, jobs: list[tuple[str, int, int, float, int]]) -> Any:
+    """Return the arguments of an OSError, if there was one."""
+    options, buffer = quiet_options(), np.empty(PIECE, np.float32)
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(cast, options, [CPU])
+    try:
+        for source, offset, count, factor, place in jobs:
+            with Path(source).open("rb") as wide, Path(path).open("r+b") as result:
+                wide.seek(offset)
+                result.seek(place)
+                for start in range(0, count, PIECE):
+                    if wide.readinto((piece := buffer[: count - start]).data) != piece.nbytes:
+                        raise OSError(f"{source} shrank while it was being read")
+                    if factor != 1:
+                        piece *= np.float32(factor)
+                    result.write(session.run(None, {"x": piece})[0].data)
+    except OSError as error:
+        return error.args
+    return None
 
 
 def run(key: int, feed: dict[str, Any]) -> dict[str, Any]:
@@ -137,4 +160,4 @@ def _to_array(value: Any) -> Any:
 
 if __name__ == "__main__":
     share_memory()
-    wire.serve(version, load, try_fusions, run_stages, unload_stages, threads=4)
+    wire.serve(version, load, try_fusions, narrow, run_stages, unload_stages, threads=4)
