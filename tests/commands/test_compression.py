@@ -103,7 +103,9 @@ def test_float16_does_not_overflow_beside_int4(tmp_path):
 
 def test_a_quantised_source_is_left_so(tmp_path):
     first = onnxfit.convert(branches(tmp_path), weights="int8").path
-    quantize_dynamic(tmp_path / "model.onnx", dynamic := tmp_path / "dynamic.onnx", reduce_range=True)
+    quantize_dynamic(
+        tmp_path / "model.onnx", dynamic := tmp_path / "dynamic.onnx", reduce_range=True
+    )
     for source in (first, dynamic):
         result = onnxfit.convert(source, tmp_path / "again.onnx", weights="int4")
         assert "quantised already" in " ".join(result.notes)

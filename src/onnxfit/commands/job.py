@@ -20,6 +20,7 @@ from onnxfit.graph.names import name_of
 from onnxfit.importers.onnx.reference import for_cpu
 from onnxfit.importers.source import Source, Workspace
 from onnxfit.options import Options, by_name
+from onnxfit.passes.draws import fix_draws
 from onnxfit.passes.interface import apply_io_changes
 from onnxfit.passes.ort_cpu.integer.saturation import saturates_on, unsign_weights
 from onnxfit.runtimes.devices import Device
@@ -75,7 +76,7 @@ def open_standard(
         max(tolerance, source.least_tolerance),
         {name: source.quantization[name][1] for name in integers if name in source.quantization},
         source.unrunnable,
-        has_randomness(model),
+        fix_draws if has_randomness(model) else None,
         decoder.logits if decoder else None,
         unsign_weights if saturates_on(workspace.runtime, original) else None,
     )

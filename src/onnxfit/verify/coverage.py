@@ -13,7 +13,6 @@ from onnxfit.graph.names import name_of
 from onnxfit.samples import Sample
 from onnxfit.verify.compare import is_float, measure
 from onnxfit.verify.harness import Harness
-from onnxfit.verify.runnable import seed_randomness
 
 
 class _Variety:
@@ -71,12 +70,11 @@ def borrow_answers(harness: Harness, sample: Sample) -> None:
     expected = harness.answers[sample]
     outputs = [name_of(p) for p in harness.original.graph.outputs if p.name not in harness.state]
     missing = [name for name in outputs if name not in expected.steps[0]]
-    if not (missing or harness.is_random):
+    if not (missing or harness.fix_draws):
         return
     subject, runs = harness.on_cpu(harness.original, "the import"), []
-    for draw in range(2 if harness.is_random else 1):
-        seed_randomness(model := harness.copy_of(subject), draw)
-        with harness.open(subject, model) as player:
+    for draw in range(2 if harness.fix_draws else 1):
+        with harness.open(subject, harness.copy_of(subject, draw)) as player:
             runs.append(list(player.play(sample.steps())))
     drawn = [
         name

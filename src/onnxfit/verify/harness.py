@@ -23,7 +23,7 @@ from onnxfit.samples import Sample
 from onnxfit.verify.answers import Answers, play
 from onnxfit.verify.compare import is_float
 from onnxfit.verify.decisions.find import Decisions, find_decisions
-from onnxfit.verify.runnable import compute_recasts, cut_before, seed_randomness, skip_transposes
+from onnxfit.verify.runnable import compute_recasts, cut_before, has_randomness, skip_transposes
 from onnxfit.verify.simulate import simulate
 from onnxfit.verify.unround import unround
 
@@ -97,7 +97,8 @@ class Harness:
     """Of the outputs that are quantised numbers."""
     unrunnable: Collection[str] = ()
     """Nodes that nothing here runs."""
-    is_random: bool = False
+    fix_draws: Callable[[ir.Model, int], None] | None = None
+    """If the source is random, what gives a copy the draws of that number."""
     logits: str | None = None
     """The output that scores the next token, if the model is a decoder."""
     make_exact: Edit | None = None
@@ -118,7 +119,7 @@ class Harness:
     @property
     def edits_models(self) -> bool:
         """Whether no file can run as it is."""
-        return bool(self.is_random or self.unrunnable or self.unrounds)
+        return bool(self.fix_draws or self.unrunnable or self.unrounds)
 
     def samples_for(self, subject: Subject) -> Sequence[Sample]:
         """A device compiles anew for each shape, and its own sums show on the samples."""
@@ -174,21 +175,23 @@ class Harness:
             sums_narrow=sums,
         )
 
-    def copy_of(self, subject: Subject) -> ir.Model:
+    def copy_of(self, subject: Subject, draw: int = 0) -> ir.Model:
         """Return a runnable copy of a subject's model, to add inputs and outputs to."""
         model, known = subject.model, self.memory.unrounded
-        if self.unrounds and model is self.original:  # Unlike the others, it never changes.
+        if (
+            self.unrounds and model is self.original and not draw
+        ):  # Unlike the others, it never changes.
             copy = clone(known.get(model) or known.setdefault(model, self._runnable(model)))
         else:
-            copy = self._runnable(model)
+            copy = self._runnable(model, draw)
         if subject.transform:
             subject.transform(copy)
         return copy
 
-    def _runnable(self, model: ir.Model) -> ir.Model:
+    def _runnable(self, model: ir.Model, draw: int = 0) -> ir.Model:
         copy = clone(model)
-        if self.is_random:
-            seed_randomness(copy)
+        if self.fix_draws:
+            self.fix_draws(copy, draw)
         if self.unrunnable:
             cut_before(copy, self.unrunnable)
         if self.unrounds:
@@ -200,18 +203,17 @@ class Harness:
     def open(self, subject: Subject, copy: ir.Model | None = None) -> Player:
         """Prepare to run a subject as it is, or an edited copy of it."""
         if copy is None and subject.load_file and not self.edits_models:
-            return Player(self, subject.load_file, list(subject.model.graph.inputs))
+            return Player(self, subject.load_file, subject.model)
         model = copy or self.copy_of(subject)
-        return Player(self, lambda: subject.load(model), list(model.graph.inputs))
+        return Player(self, lambda: subject.load(model), model)
 
 
 class Player:
     """Runs one model on one sample after another, until its ``with`` block ends."""
 
-    def __init__(
-        self, harness: Harness, load: Callable[[], Opened], inputs: list[ir.Value]
-    ) -> None:
-        self._harness, self._load, self._inputs = harness, load, inputs
+    def __init__(self, harness: Harness, load: Callable[[], Opened], model: ir.Model) -> None:
+        self._harness, self._load, self._inputs = harness, load, list(model.graph.inputs)
+        self._has_seeds = harness.fix_draws is not None and has_randomness(model)
         self._session: Session | None = None
         self._cleanup = ExitStack()
         self._lock, self._has_ended = threading.Lock(), False
@@ -238,7 +240,7 @@ class Player:
             with self._lock:
                 if self._has_ended:  # A sample that was ahead of a failure.
                     raise RunnerError("the model was closed")
-                if self._harness.is_random:  # Only a fresh session starts from its seeds.
+                if self._has_seeds:  # Only a fresh session starts from its seeds.
                     session = own.enter_context(self._load())
                 else:
                     session = self._session or self._cleanup.enter_context(self._load())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Collection
 
 import onnx_ir as ir
@@ -12,7 +11,6 @@ from onnxfit.graph.constants import attribute, constant_tensor
 from onnxfit.graph.edit import interpose, is_used, remove_node, remove_unused
 from onnxfit.graph.floats import FLOAT
 from onnxfit.graph.kinds import is_random
-from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, read_values, subgraphs, with_nested
 from onnxfit.graph.shapes import rank
 from onnxfit.graph.tensors import INLINE_BYTES, RecastTensor
@@ -23,14 +21,6 @@ _MICROSOFT = "com.microsoft"
 
 def has_randomness(model: ir.Model) -> bool:
     return any(map(is_random, all_nodes(model.graph)))
-
-
-def seed_randomness(model: ir.Model, draw: int = 0) -> None:
-    """Make each random node draw the same numbers in every fresh session, and in every copy."""
-    for node in filter(is_random, all_nodes(model.graph)):
-        seed = zlib.crc32(name_of(node).encode(), draw) % 2**24
-        kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
-        node.attributes["seed"] = kind("seed", seed)
 
 
 def cut_before(model: ir.Model, unrunnable: Collection[str]) -> None:

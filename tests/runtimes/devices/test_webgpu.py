@@ -15,7 +15,9 @@ def test_float16_overflows_for_real(device, saved):
 
 
 def test_sums_are_float16_too(device, saved):
-    path = saved("(float16[1, 8192] x, float16[8192, 1] w) => (float16[1, 1] y) { y = MatMul(x, w) }")
+    path = saved(
+        "(float16[1, 8192] x, float16[8192, 1] w) => (float16[1, 1] y) { y = MatMul(x, w) }"
+    )
     ones = np.ones((1, 8192), np.float16)
 
     with device.load(path) as loaded:

@@ -16,6 +16,7 @@ from onnxfit.graph.names import name_of
 from onnxfit.graph.schemas import schema_of
 from onnxfit.graph.scopes import all_nodes, all_values
 from onnxfit.options import listing
+from onnxfit.passes.draws import fix_draws
 from onnxfit.passes.legalize import misfits
 from onnxfit.passes.legalize.opsets import move_to_opset
 from onnxfit.passes.ort_cpu.integer.saturation import saturates_on, unsign_weights
@@ -24,7 +25,7 @@ from onnxfit.runtimes.session import Feed
 from onnxfit.targets import load_profile
 from onnxfit.verify.answers import as_type
 from onnxfit.verify.reference import Expected
-from onnxfit.verify.runnable import compute_recasts, cut_before, has_randomness, seed_randomness
+from onnxfit.verify.runnable import compute_recasts, cut_before, has_randomness
 
 _TITLE = "the source"
 _INVALID = ("INVALID_GRAPH", "InferenceError", "Type Error")
@@ -54,7 +55,7 @@ class OnnxReference:
 
     def __init__(self, runtime: OnnxRuntime, model: ir.Model, stored: Skeleton | None) -> None:
         """``model`` is the repaired graph, and ``stored`` the file as it is, unless it was cut."""
-        self._runtime, self._is_random = runtime, has_randomness(model)
+        self._runtime, self._has_seeds = runtime, False
         self._is_quantized = any(node.op_type in _QUANTIZERS for node in all_nodes(model.graph))
         self._types = {name_of(value): value.dtype for value in model.graph.inputs}
         self._sessions: list[OrtSession] = []
@@ -67,7 +68,7 @@ class OnnxReference:
             except RunnerError as error:
                 self.refusal = str(error)
         saturates = saturates_on(runtime, model)
-        if stored is None or self.refusal or self._is_random or saturates:
+        if stored is None or self.refusal or has_randomness(model) or saturates:
             copy = for_cpu(clone(model))
             if saturates:
                 unsign_weights(copy)
@@ -82,7 +83,7 @@ class OnnxReference:
     def step(self, feed: Feed, carried: Mapping[str, str]) -> Feed:
         if not self._sessions:
             return {}
-        return self._run(self._sessions[0], feed, {} if self._is_random else carried)
+        return self._run(self._sessions[0], feed, {} if self._has_seeds else carried)
 
     def check_layers(self, steps: Sequence[Feed]) -> bool:
         return True  # Nothing was translated.
@@ -98,7 +99,7 @@ class OnnxReference:
     def _run(
         self, session: OrtSession, feed: Feed, carried: Mapping[str, str] | None = None
     ) -> Feed:
-        if self._is_random and not session.is_fresh:
+        if self._has_seeds and not session.is_fresh:
             session.close()  # Only a fresh session starts its generators from their seeds.
         return session.run(
             {k: as_type(value, self._types[k]) for k, value in feed.items()}, carried
@@ -111,7 +112,8 @@ class OnnxReference:
         self._sessions = [self._runtime.load(model, optimise=way, title=_TITLE) for way in ways]
 
     def _load_copy(self, model: ir.Model) -> None:
-        seed_randomness(model)
+        fix_draws(model)
+        self._has_seeds = has_randomness(model)
         self._types = {name_of(value): value.dtype for value in model.graph.inputs}
         compute_recasts(model, model.graph)
         try:

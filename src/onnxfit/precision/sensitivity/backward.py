@@ -112,8 +112,8 @@ class Backward:
         graph.outputs.clear()
         graph.outputs.append(readings)
         remove_unused(self.model)
-        # A random model is otherwise loaded anew for each run, to repeat its draws.
-        with replace(self._harness, is_random=False).open(self._subject, self.model) as player:
+        # Its noise has to differ from run to run, so it is not loaded anew to repeat the draws.
+        with replace(self._harness, fix_draws=None).open(self._subject, self.model) as player:
             runs = [next(player.play([feed]))[name_of(readings)] for feed in feeds]
         return np.asarray(np.nan_to_num(np.array(runs, float), posinf=1e30).mean(0))
 

@@ -148,7 +148,7 @@ def _run(
     for value in (*part.graph.inputs, *part.graph.outputs):
         value.shape = None  # An exporter's may be stale, and would now be enforced.
     subject = harness.on_cpu(part, "the calibration")
-    with replace(harness, is_random=False).open(subject, part) as player:
+    with replace(harness, fix_draws=None).open(subject, part) as player:
         for values in frontiers:
             made = next(player.play([values]))
             yield values | made
