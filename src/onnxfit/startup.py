@@ -17,10 +17,10 @@ _SWITCH_SECONDS = 5e-4
 _MALLOC = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20),
     "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
-    "MALLOC_ARENA_MAX": (-8, 1),
 }
+_ONE_ARENA = (-8, 1)
 KEEPING_FREED_MEMORY = {name: str(value) for name, (_, value) in _MALLOC.items()}
-"""What ``keep_freed_memory`` does, as a child's environment."""
+"""For a child. It keeps its arenas, since its threads run at once and would queue for one."""
 
 owns_process = False
 """Set by the command, where no one else's code runs."""
@@ -46,7 +46,7 @@ def keep_freed_memory() -> None:
         import ctypes
 
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # musl has none.
-            for number, value in _MALLOC.values():
+            for number, value in (*_MALLOC.values(), _ONE_ARENA):
                 mallopt(number, value)
 
 

@@ -24,7 +24,7 @@ from onnxfit.files.limits import MOST_TEXT_BYTES
 from onnxfit.files.redeclared import repair_redeclared
 from onnxfit.files.skeleton import ANNOTATED, Skeleton, local_name, refer
 from onnxfit.graph.scopes import all_graphs
-from onnxfit.graph.tensors import INLINE_BYTES, MappedTensor, SparseTensor
+from onnxfit.graph.tensors import INLINE_BYTES, InlineTensor, MappedTensor, SparseTensor
 
 _OWN_FILE = "\0"
 _FLOAT_DATA, _RAW_DATA = 4, 9  # Packed floats are laid out as raw ones are.
@@ -179,6 +179,8 @@ def _to_ir(proto: onnx.ModelProto, root: Path) -> ir.Model:
         raise InputError(str(cause)[:300]) from None
 
     def mapped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            return InlineTensor(tensor)
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         offset = tensor.offset or 0
@@ -196,7 +198,7 @@ def _to_ir(proto: onnx.ModelProto, root: Path) -> ir.Model:
             value.const_value = mapped(value.const_value)
         for node in graph:
             for name, given in list(node.attributes.data.items()):
-                if isinstance(given.value, ir.ExternalTensor):
+                if given.type is ir.AttributeType.TENSOR and not given.is_ref():
                     node.attributes[name] = ir.AttrTensor(name, mapped(given.value))
         graph.meta[ANNOTATED] = {v.name for node in graph for v in node.outputs if v.type}
     for value in (*model.graph.inputs, *model.graph.outputs):

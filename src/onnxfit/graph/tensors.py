@@ -42,6 +42,22 @@ class MappedTensor(ir.LazyTensor):
         return ir.Tensor(raw.view(self.dtype.numpy()).reshape(self.shape.numpy()), self.dtype)
 
 
+class InlineTensor(ir.serde.TensorProtoTensor):
+    """A small tensor inside a file. Passes ask for its shape and type many times over."""
+
+    def __init__(self, stored: ir.serde.TensorProtoTensor) -> None:
+        super().__init__(stored.raw)
+        self._shape, self._dtype = stored.shape, stored.dtype
+
+    @property
+    def shape(self) -> ir.Shape:  # type: ignore[override]
+        return self._shape
+
+    @property
+    def dtype(self) -> ir.DataType:  # type: ignore[override]
+        return self._dtype
+
+
 class RecastTensor(ir.LazyTensor):
     """Another float tensor, times a factor, in another float type."""
 

@@ -47,6 +47,7 @@ class Ranking:
             },
             **{v: size / stored for v, size in weights.items() if v.name in plan.stored},
         }
+        self._known: dict[tuple[float, float], frozenset[Item]] = {}
         self._groups = [(group, 1e9) for group in planner.groups]
         self._groups += [(group, _FUSED_LAYER) for group in planner.soft_groups]
         self._blames = [Blame((item,), _DOUBT / len(self._savings)) for item in self._savings]
@@ -56,6 +57,7 @@ class Ranking:
         own = [Blame(tuple(i for i in items if i in self._savings), x) for items, x in blames if x]
         if (found := _unavoided(own, widened)) > 0:
             self._blames += [Blame(items, x * total / found) for items, x in own if items]
+            self._known.clear()
 
     def blame(self, widened: Collection[Item]) -> float:
         return _unavoided(self._blames, widened)
@@ -65,6 +67,11 @@ class Ranking:
 
     def widen(self, most_blame: float, least_share: float) -> frozenset[Item]:
         """Return the cheapest items that leave this much blame, short of this share of the MACs."""
+        if (key := (most_blame, least_share)) not in self._known:
+            self._known[key] = self._bisect(most_blame, least_share)
+        return self._known[key]
+
+    def _bisect(self, most_blame: float, least_share: float) -> frozenset[Item]:
         cheap, dear = map(math.log, _PRICES)
         wide, undecided = set[Item](), dict(self._savings)
         is_limited, scale = False, 1 / self.blame(())
