@@ -1,7 +1,5 @@
 """Run the suites, and print a Markdown table for each."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import statistics

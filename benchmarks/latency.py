@@ -1,7 +1,5 @@
 """How fast models run, on one thread, by CPU time."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping
 from functools import partial

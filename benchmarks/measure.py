@@ -1,7 +1,5 @@
 """The time and memory of a whole process tree."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """The models to measure: those in a folder, or public ones fetched into it."""
 
-from __future__ import annotations
-
 import shutil
 import subprocess
 import sys

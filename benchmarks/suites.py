@@ -1,7 +1,5 @@
 """Each suite yields the rows of one table. A ratio above 1 is in onnxfit's favour."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Transformer-shaped models of any size, written without holding their weights."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -4,8 +4,6 @@ The folder gets Optimum's exports of public models. Every error is measured here
 converter saw. A ratio above 1 is in onnxfit's favour.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import pydoc_data.topics

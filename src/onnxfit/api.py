@@ -1,7 +1,5 @@
 """The Python API. It imports the commands late, so that a runtime can start meanwhile."""
 
-from __future__ import annotations
-
 import logging
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """The ``onnxfit`` command: a thin layer over the Python API."""
 
-from __future__ import annotations
-
 import errno
 import gc
 import json

@@ -1,7 +1,5 @@
 """Whether the installed ONNX Runtime will do. It may be any build, of any age."""
 
-from __future__ import annotations
-
 import re
 from importlib.util import find_spec
 from pathlib import Path

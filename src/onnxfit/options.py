@@ -1,7 +1,5 @@
 """The options of a job, shared by the command and the Python API. Imports nothing heavy."""
 
-from __future__ import annotations
-
 import os
 import reprlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -9,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from onnxfit.errors import UsageError
 
@@ -27,8 +25,6 @@ Data = PathLike | Mapping[str, Any]
 
 FINISHING = "finishing"
 """The last stage of progress, in which the files take their names."""
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -243,6 +239,6 @@ def matching(flag: str, glob: str, names: Collection[str]) -> list[str]:
     return found
 
 
-def by_name(flag: str, settings: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
+def by_name[T](flag: str, settings: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
     """Resolve a mapping of globs to one of names."""
     return {name: value for glob, value in settings.items() for name in matching(flag, glob, names)}

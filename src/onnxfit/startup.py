@@ -1,7 +1,5 @@
 """How a job and its children start: without sympy, garbage searches or the current folder."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import os

@@ -257,6 +257,6 @@ def test_damaged_files_convert_or_give_our_own_error(tmp_path, name):
         source.write_bytes(damaged)
         try:
             onnxfit.convert(source, tmp_path / "out.onnx", precision="fp16", verify=False)
-        except (onnxfit.InputError, onnxfit.UnsupportedError):
+        except onnxfit.InputError, onnxfit.UnsupportedError:
             refused += 1
     assert 20 < refused < 150

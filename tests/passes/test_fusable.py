@@ -82,7 +82,7 @@ def test_bert_keeps_its_fusions_and_its_rows_of_padding(options):
     mask = np.int64([[1] * 33, [0] * 33, [0] * 30 + [1] * 3])
     feed = {"input_ids": np.arange(99).reshape(3, 33), "attention_mask": mask}
     for (got,) in (run_rounded(result, feed), run(result, feed, optimise=True)):
-        assert max(map(relative_error, got, run(source, feed)[0])) < 5e-3
+        assert max(map(relative_error, got, run(source, feed)[0], strict=True)) < 5e-3
 
 
 @pytest.mark.parametrize("options", WAYS)

@@ -4,8 +4,6 @@ They come from public bug reports. Weights named ``w``, ``w2``, ... are always s
 together with the MatMul or Conv that reads them.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass

@@ -49,7 +49,7 @@ def test_cpu_says_what_the_installed_runtime_loads(op_type, kind):
     errors = ort.capi.onnxruntime_pybind11_state
     try:
         ort.InferenceSession(proto(text).SerializeToString(), options, ["CPUExecutionProvider"])
-    except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
+    except errors.NotImplemented, errors.InvalidGraph, errors.Fail:
         loads = False
     else:
         loads = True

@@ -1,7 +1,5 @@
 """Finding everything that makes a model fail, or go wrong, on a target."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The step that ``--weights`` adds: a format for each weight, before the types are planned."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """A conversion, from top to bottom. Data flows down the steps once; only the search loops."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace

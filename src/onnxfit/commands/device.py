@@ -1,7 +1,5 @@
 """Starting the runtime that a job's target names, if this machine has it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from onnxfit.errors import MissingRuntimeError, RunnerError, UsageError

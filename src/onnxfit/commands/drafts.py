@@ -1,7 +1,5 @@
 """Planning a model's types, writing it as a draft, and verifying that file."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """What converting and checking share: a source's answers, and a target's runtime."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path

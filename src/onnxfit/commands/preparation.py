@@ -1,7 +1,5 @@
 """Running the passes on a source, and finding those that move its answers."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Recording the inputs of a program's models, from outside it or from within."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Choosing a source's samples with all that surrounds it, and getting its answers to them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -87,7 +85,7 @@ def choose_samples(source: Source, changes: Mapping[str, IoChange], workspace: W
     cache = {} if named else usable_cache(model)
     try:
         return choose({**source.state, **named, **cache})
-    except (InputError, VerificationError):
+    except InputError, VerificationError:
         if not cache:
             raise
     # Names are only a guess: some models want their cache cut or shifted between steps.

@@ -1,7 +1,5 @@
 """Unpacking a zip, a tar or a gzip file within limits, and never outside the given folder."""
 
-from __future__ import annotations
-
 import gzip
 import lzma
 import tarfile

@@ -1,7 +1,5 @@
 """Files take their real names only when they are whole and checked."""
 
-from __future__ import annotations
-
 import os
 import platform
 import shutil

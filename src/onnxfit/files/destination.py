@@ -1,7 +1,5 @@
 """Where a result goes, and how a model that onnxfit wrote is known."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import re
@@ -81,7 +79,7 @@ def is_ours(path: Path) -> bool:
                 for field in protobuf.fields(view, 0, len(view))
                 if field.number == onnx.ModelProto.METADATA_PROPS_FIELD_NUMBER
             )
-        except (protobuf.MalformedError, DecodeError):
+        except protobuf.MalformedError, DecodeError:
             return False
 
 

@@ -1,7 +1,5 @@
 """Finding a tensor's external data, and refusing any that lies outside the model's folder."""
 
-from __future__ import annotations
-
 from pathlib import Path, PureWindowsPath
 
 from onnxfit.errors import InputError

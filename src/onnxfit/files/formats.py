@@ -1,7 +1,5 @@
 """Telling a model's format from its first bytes, whatever its name."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

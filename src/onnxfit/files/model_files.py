@@ -1,7 +1,5 @@
 """The files that a stored model is made of, and whether they stay as they are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from glob import escape
@@ -26,7 +24,7 @@ def side_files(model: Path) -> set[Path]:
                 if b"<net " in file.read(512):
                     return {model.with_suffix(".bin")}
         return data_files(model) if detect_format(model) == "onnx" else set()
-    except (InputError, OSError):
+    except InputError, OSError:
         return set()
 
 

@@ -1,7 +1,5 @@
 """Reading an ONNX model while its weights stay in the file."""
 
-from __future__ import annotations
-
 import json
 import logging
 import mmap
@@ -104,7 +102,7 @@ def _parse_text(view: mmap.mmap, form: str) -> onnx.ModelProto:
             return onnx.load_model_from_string(str(view, json.detect_encoding(view[:4])), form)
     except (text_format.Error, json_format.Error, onnx.parser.ParseError, ValueError) as error:
         raise InputError(f"its text is malformed: {' '.join(str(error).split())[:300]}") from None
-    except (RecursionError, DecodeError):
+    except RecursionError, DecodeError:
         raise InputError("it is nested too deeply to parse") from None
 
 

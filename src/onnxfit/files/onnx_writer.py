@@ -1,7 +1,5 @@
 """Writing an ONNX model, a piece of a weight at a time."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Sequence

@@ -3,8 +3,6 @@
 The protobuf library can only parse and write a message whole, which copies every weight.
 """
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

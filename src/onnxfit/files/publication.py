@@ -1,7 +1,5 @@
 """A job's outputs take their names together, and destroy no file that is not theirs."""
 
-from __future__ import annotations
-
 import filecmp
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Values that a file declares twice, which ONNX forbids and some converters write."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 

@@ -1,7 +1,5 @@
 """A model as protobuf whose large tensors only say where their bytes are."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What an ONNX file must satisfy before any work is spent on it."""
 
-from __future__ import annotations
-
 import math
 import os
 import traceback

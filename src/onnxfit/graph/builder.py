@@ -1,7 +1,5 @@
 """Adding nodes to a graph in a few words."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol

@@ -4,8 +4,6 @@ Passes replace those and never edit them. onnx_ir's own clone copies them, and t
 long, which the search would pay in every round.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.scopes import read_values, subgraphs

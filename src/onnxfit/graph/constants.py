@@ -1,7 +1,5 @@
 """Reading constants and settings. Once a model is read, every constant is an initializer."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

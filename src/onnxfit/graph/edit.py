@@ -1,7 +1,5 @@
 """Rewiring a graph without disturbing its inputs and outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Values that a runtime works out once, as it loads a model."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.constants import constant_tensor

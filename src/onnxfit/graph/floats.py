@@ -1,7 +1,5 @@
 """The float types of a graph: finding the 16-bit ones, and widening them."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

@@ -1,7 +1,5 @@
 """Operators between quantisers, which a runtime computes in integers."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.floats import FLOATS

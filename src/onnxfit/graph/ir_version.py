@@ -1,7 +1,5 @@
 """The oldest version of ONNX's format that holds a model, since old runtimes refuse newer ones."""
 
-from __future__ import annotations
-
 import onnx
 import onnx_ir as ir
 

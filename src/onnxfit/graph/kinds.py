@@ -1,7 +1,5 @@
 """Operators grouped by what they do to numbers."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})

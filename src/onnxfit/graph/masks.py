@@ -1,7 +1,5 @@
 """Attention masks: a huge penalty, and all that holds it on its way to a Softmax."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """How much memory a model's activations take."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 

@@ -3,16 +3,11 @@
 It places casts between narrow and wide nodes, and Transposes between layouts.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
-
-T = TypeVar("T", bound=Hashable)
 
 
-def cheapest_choice(
+def cheapest_choice[T: Hashable](
     savings: Mapping[T, float], ties: Iterable[tuple[Sequence[T | bool], float]]
 ) -> set[T]:
     """Choose the items that make the total cost least. In a draw an item is left out.

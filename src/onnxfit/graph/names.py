@@ -1,7 +1,5 @@
 """Names that are unique across all of a model's scopes."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.scopes import all_nodes, all_values

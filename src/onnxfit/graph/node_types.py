@@ -1,7 +1,5 @@
 """A node's types, by the type parameters of its schema."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.schemas import Schema, type_string

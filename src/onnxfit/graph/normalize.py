@@ -1,7 +1,5 @@
 """The form in which every pass expects a model, and leaves it."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

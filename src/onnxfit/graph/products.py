@@ -1,7 +1,5 @@
 """How many terms a product adds up."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """What each operator takes and gives at a given opset, from ONNX's and ONNX Runtime's schemas."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

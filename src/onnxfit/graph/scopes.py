@@ -1,7 +1,5 @@
 """Walking a graph together with the graphs nested in its nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir

@@ -1,20 +1,16 @@
 """Weights that stay in their file until they are written, and are never held whole in memory."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-T = TypeVar("T")
-R = TypeVar("R")
 
 INLINE_BYTES = 4096
 """Up to this size a tensor may be a shape or an axis list, which inference has to see."""
@@ -115,7 +111,7 @@ def derived(
     return ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape, frozen=True))
 
 
-def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def in_parallel[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Work through large tensors on a few threads. Files and numpy both let go of the GIL."""
     if len(items) < 2:
         return list(map(work, items))

@@ -1,7 +1,5 @@
 """Read a source of any format into one ONNX graph."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from dataclasses import replace
@@ -73,7 +71,7 @@ def _saved(proto: ModelProto, folder: Path) -> Path:
         raise InputError("the ModelProto lacks its external data; pass the model's path instead")
     try:
         content = proto.SerializeToString()
-    except (EncodeError, ValueError):
+    except EncodeError, ValueError:
         raise InputError("the ModelProto is past 2 GB; pass the model's path instead") from None
     if not content:
         raise InputError("the ModelProto is empty")

@@ -1,7 +1,5 @@
 """What an importer hands to the pipeline."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field

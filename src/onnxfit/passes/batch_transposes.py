@@ -4,8 +4,6 @@ Its MatmulTransposeFusion moves a Cast above a Transpose of the first axis, then
 MatMul's operands differ in rank, and gives up on a graph that it has left broken.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

@@ -4,8 +4,6 @@ Runtimes have generators of their own, so noise is read from a table where that 
 else. The other random nodes get seeds, which hold only in a fresh session of ONNX Runtime's CPU.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache, partial

@@ -3,8 +3,6 @@
 It matches nodes as exporters write them. A Cast inside a pattern breaks it, and so does folding.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

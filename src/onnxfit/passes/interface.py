@@ -1,7 +1,5 @@
 """A model's inputs and outputs, as ``--shape``, ``--io`` and ``--layout`` ask for them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Passes as data, and the one loop that runs them."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Matching a few connected nodes against an expression."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """From the graph as it was read to the float32 one that types are planned on."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from pkgutil import resolve_name

@@ -1,7 +1,5 @@
 """What the rewrites share: looking at a node's neighbours, and replacing it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Making one constant from others without reading large ones, or storing one twice."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Where a search tries next, between a trial that failed and one that passed."""
 
-from __future__ import annotations
-
 AIM = 0.9
 """Of the margin, so that a plan which is a little off its forecast still has it."""
 BROKEN = 30.0

@@ -1,7 +1,5 @@
 """Making the model that a plan describes. This is the one place that inserts float casts."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

@@ -6,8 +6,6 @@ That holds for any centre. Where layers carry large offsets that cancel, it make
 the input, the weights and the result several times less harmful.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Where a model that is already 16-bit leaves its type's range."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

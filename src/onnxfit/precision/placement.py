@@ -1,7 +1,5 @@
 """Where casts go: each node that is free to choose takes the type that moves the fewest bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A type for each node, and a reason for each wide one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -3,8 +3,6 @@
 Dearer error only ever widens more, so these plans are nested, and a search can bisect among them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 

@@ -5,8 +5,6 @@ factor goes into a weight or a constant where it can, and into a new Mul where i
 does not see its input's scale, so there only the epsilon changes. Powers of two change no digit.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Widening what costs the most error for the least gain, until a plan has its margin."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The command line that does a job again."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import re

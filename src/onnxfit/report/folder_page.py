@@ -1,7 +1,5 @@
 """A folder's result as one HTML file, which holds the page of each model."""
 
-from __future__ import annotations
-
 from html import escape
 from pathlib import Path
 from string import Template

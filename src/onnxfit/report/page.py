@@ -1,7 +1,5 @@
 """A result as one self-contained HTML file. Everything from the model goes in as text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path

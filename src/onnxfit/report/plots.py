@@ -1,7 +1,5 @@
 """The page's two plots, as SVG with the nodes in order along a logarithmic scale."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from html import escape

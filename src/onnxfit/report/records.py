@@ -1,7 +1,5 @@
 """Turning what the pipeline found into the plain records of a result."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What a job found. A result claims only what happened."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence

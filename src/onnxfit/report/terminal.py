@@ -1,7 +1,5 @@
 """A result as a few lines of text."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

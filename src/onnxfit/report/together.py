@@ -1,7 +1,5 @@
 """What a job found in all the models of a folder, and its summary."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

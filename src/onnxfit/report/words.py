@@ -1,7 +1,5 @@
 """Wording that the terminal and the page share."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

@@ -1,17 +1,11 @@
 """Doing something else while a runtime works."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TypeVar
-
-S = TypeVar("S")
-T = TypeVar("T")
 
 
-def in_background(work: Callable[[], T]) -> Callable[[], T]:
+def in_background[T](work: Callable[[], T]) -> Callable[[], T]:
     """Start work on a thread, and return a call that waits for its result or raises its error.
 
     Unlike an executor's, the thread is never joined unasked, so Ctrl-C does not wait for a runtime.
@@ -36,7 +30,7 @@ def in_background(work: Callable[[], T]) -> Callable[[], T]:
     return wait
 
 
-def one_ahead(work: Callable[[S], T], items: Iterable[S]) -> Iterator[tuple[S, T]]:
+def one_ahead[S, T](work: Callable[[S], T], items: Iterable[S]) -> Iterator[tuple[S, T]]:
     """Yield each item with its result, in order, while work on the next goes on."""
     started = ((item, in_background(partial(work, item))) for item in items)
     current = next(started, None)

@@ -1,7 +1,5 @@
 """A runner in a child process, watched for time and memory, because runtimes abort and hang."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """LiteRT, which runs TFLite sources. It aborts on some models, and each kernel set on others."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """ONNX Runtime's CPU provider, which runs references, observations and simulations."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """What every runtime offers once it has loaded a model."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self

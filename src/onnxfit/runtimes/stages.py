@@ -4,8 +4,6 @@ The time that ONNX Runtime takes to load a graph grows with the square of its no
 with a tap on every value is several times as long as the model.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from functools import partial

@@ -1,7 +1,5 @@
 """What surrounds a model, and makes its samples more like real ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

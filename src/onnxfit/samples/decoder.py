@@ -1,7 +1,5 @@
 """A decoder's own text, which is nearer to what it will read than random tokens are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

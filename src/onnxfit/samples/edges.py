@@ -1,7 +1,5 @@
 """Ordinary inputs that are unlike a sample: silence, padding, no rows, and other sizes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial

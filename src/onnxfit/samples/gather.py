@@ -1,7 +1,5 @@
 """Choosing the samples of a job, by trying them on the source."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

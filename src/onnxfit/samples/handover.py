@@ -1,7 +1,5 @@
 """What an encoder hands to its decoder, and a decoder's first step to the model of the rest."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What the name of an input, an output or an axis suggests, where the graph leaves it open."""
 
-from __future__ import annotations
-
 import re
 from enum import Enum, unique
 

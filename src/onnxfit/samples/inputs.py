@@ -1,7 +1,5 @@
 """A model's inputs, each with the meaning of its values and of its dynamic axes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Moving arrays between a source's input or output and its form under ``--layout`` and ``--io``."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Inputs at scales that the graph does not rule out, which only ranges are measured on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 

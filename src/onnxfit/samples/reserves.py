@@ -1,7 +1,5 @@
 """Further samples: for outputs that the first did not move, and to test a margin on."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

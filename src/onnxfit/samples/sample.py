@@ -1,7 +1,5 @@
 """One set of inputs, as a way to get them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Which outputs are fed back to which inputs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 

@@ -1,7 +1,5 @@
 """Finding a target's profile, by its name or its file."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 from functools import cache

@@ -1,7 +1,5 @@
 """Saying in few kernels what a runtime takes at each version of an operator."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,14 +1,12 @@
 """Profiles as TOML. ``docs/targets.md`` describes the format."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, get_origin
 
 import onnx
 import onnx_ir as ir
@@ -21,11 +19,11 @@ from onnxfit.targets.profile import MAIN, NEWEST_OPSET, OLDEST_OPSET, Kernel, Op
 
 FORMAT = 2
 
-_TOML_TYPES = {"str": str, "int": int, "bool": bool, "Sequence": list, "Mapping": dict}
+_TOML_TYPES: dict[object, type] = {str: str, int: int, bool: bool, Sequence: list, Mapping: dict}
 _SETTINGS = {
     each.name: _TOML_TYPES[kind]
     for each in fields(Profile)
-    if (kind := str(each.type).partition("[")[0]) in _TOML_TYPES
+    if (kind := get_origin(each.type) or each.type) in _TOML_TYPES
 }
 _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false"}
 _KINDS |= {list: "a list", dict: "a table"}

@@ -1,7 +1,5 @@
 """The kernels of the ONNX Runtime that is installed, as a profile's operators."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys
@@ -74,7 +72,7 @@ def ask_child(provider: str, python: PathLike) -> Mapping[str, Any] | None:
         )
         lines = finished.stdout.splitlines()[::-1]
         return dict(json.loads(next(line for line in lines if line.startswith(b'{"version"'))))
-    except (OSError, subprocess.SubprocessError, ValueError, StopIteration):
+    except OSError, subprocess.SubprocessError, ValueError, StopIteration:
         return None
 
 

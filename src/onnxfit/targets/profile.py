@@ -1,7 +1,5 @@
 """What a runtime accepts: its operators by type and opset, and how it computes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,7 +91,7 @@ def _highest_rank(node: ir.Node) -> int:
     return max(rank(value) or 0 for value in (*node.inputs, *node.outputs))
 
 
-Operators = Mapping[tuple[str, str], Sequence[Kernel]]
+type Operators = Mapping[tuple[str, str], Sequence[Kernel]]
 """Kernels by domain and operator."""
 
 

@@ -1,7 +1,5 @@
 """The samples with the source's answers to them, kept on disk so that any number of them fit."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """How far one tensor is from another, in ways that one norm over the whole would hide."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Which of the source's answers could show a fault. NaN, no rows and a constant could not."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace

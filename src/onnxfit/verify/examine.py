@@ -1,7 +1,5 @@
 """Every way in which a model can be run for a target, and what their verdicts add up to."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What a comparison with the source finds, output by output."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace

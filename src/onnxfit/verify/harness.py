@@ -1,14 +1,11 @@
 """The place where models are run on a job's samples."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -27,7 +24,6 @@ from onnxfit.verify.runnable import compute_recasts, cut_before, has_randomness,
 from onnxfit.verify.simulate import simulate
 from onnxfit.verify.unround import unround
 
-T = TypeVar("T")
 Opened = AbstractContextManager[Session]
 Edit = Callable[[ir.Model], object]
 
@@ -229,7 +225,7 @@ class Player:
         """Yield the outputs at each step of a sample."""
         return play(self, self._inputs, iter(steps), self._harness.state)
 
-    def each(
+    def each[T](
         self, work: Callable[[Sample], T], samples: Iterable[Sample], *, is_device: bool = False
     ) -> Iterator[tuple[Sample, T]]:
         """Do work that plays a sample, on two at a time unless a device runs them."""

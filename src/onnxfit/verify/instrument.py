@@ -1,7 +1,5 @@
 """Reading values as a model runs: whole, or a few numbers off each, inside bodies too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

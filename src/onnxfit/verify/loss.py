@@ -4,8 +4,6 @@ A tolerance that suits 4 bits would hide an overflow. So the checks form a chain
 is held to the source, and the file to that model with the same rounded weights.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from functools import partial

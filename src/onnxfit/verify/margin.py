@@ -1,7 +1,5 @@
 """How much of the tolerance the samples may use, since users' inputs differ from them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A decoder's logits in the terms of its task."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

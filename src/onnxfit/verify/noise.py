@@ -5,8 +5,6 @@ can be held only as near as the source stays when it rounds on other grids, twic
 tight check is of the same two models with that rounding taken out.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """The untouched source on its own runtime, which every result is compared with."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable

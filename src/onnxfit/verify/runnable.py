@@ -1,7 +1,5 @@
 """Edits that let a model run here, made alike to everything that is compared."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import onnx_ir as ir

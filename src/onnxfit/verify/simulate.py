@@ -1,7 +1,5 @@
 """16-bit arithmetic on a CPU, which would otherwise compute in float32 and hide overflow."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What results are held to. All of it comes from the source, before any result exists."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack

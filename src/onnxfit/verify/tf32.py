@@ -1,7 +1,5 @@
 """What NVIDIA's runtimes do by default: they round both sides of a float32 product to 11 bits."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import onnx_ir as ir

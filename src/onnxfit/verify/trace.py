@@ -1,7 +1,5 @@
 """The error of every value along the graph, from a few elements of each."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

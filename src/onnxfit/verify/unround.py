@@ -5,8 +5,6 @@ The steps count from the zero point, so small ones keep their digits in int8 and
 Whatever can read that float does, and the integers die out. Weights stay as they are.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 

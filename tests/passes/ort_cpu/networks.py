@@ -133,7 +133,7 @@ def _unseen(source, feed):
 def _assert_same(source, result, feed, optimise, steps):
     try:
         plain, same_way = run(source, feed), run(source, feed, optimise)
-    except (ERRORS.Fail, ERRORS.InvalidArgument, ERRORS.RuntimeException):
+    except ERRORS.Fail, ERRORS.InvalidArgument, ERRORS.RuntimeException:
         assert next(iter(feed.values())).size == 0
         return
     for actual, wanted, fused in zip(run(result, feed, optimise), plain, same_way, strict=True):

@@ -1,7 +1,5 @@
 """Checking each ONNX model of a folder, against its source in another."""
 
-from __future__ import annotations
-
 import filecmp
 from functools import partial
 from pathlib import Path

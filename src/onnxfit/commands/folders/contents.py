@@ -1,7 +1,5 @@
 """What a folder or a bundle holds: its models, and the files that go with them."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterator, Sequence

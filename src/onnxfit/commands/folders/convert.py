@@ -1,7 +1,5 @@
 """A folder's conversion: each model under its own name, and the other files copied."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

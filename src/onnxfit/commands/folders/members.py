@@ -1,7 +1,5 @@
 """Doing one job for each model of a folder, and adding up what they found."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -62,7 +60,7 @@ class Members:
                     kind = InputError if isinstance(error, GraphError) else type(error)
                     raise kind(f"{shown}: {error}") from error.__cause__
                 result = self._bare([Problem("", " ".join(str(error).split()), "")])
-            except (OSError, MemoryError):
+            except OSError, MemoryError:
                 raise
             except Exception as error:
                 raise explain_failure(models[0], error) from error

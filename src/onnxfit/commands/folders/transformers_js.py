@@ -1,7 +1,5 @@
 """The layout that transformers.js loads: ``config.json``, and ``onnx/NAME_DTYPE.onnx``."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

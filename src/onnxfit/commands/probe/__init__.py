@@ -1,7 +1,5 @@
 """Writing a profile by trying one-node models on a real runtime."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
@@ -163,7 +161,7 @@ class _Prober:
         try:
             with self._device.load(self._path) as loaded:
                 return not (on_device and loaded.fallback_nodes)
-        except (RunnerError, LimitError):
+        except RunnerError, LimitError:
             return False
 
 

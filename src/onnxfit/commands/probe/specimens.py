@@ -1,7 +1,5 @@
 """One-node models of every operator, from ONNX's own operator tests."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter
 from collections.abc import Mapping

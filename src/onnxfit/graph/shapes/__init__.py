@@ -4,8 +4,6 @@ What a file declares of its inner values is often stale, so it counts only where
 inferred: the type, the rank, and the sizes after a non-standard operator whose inputs are static.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 

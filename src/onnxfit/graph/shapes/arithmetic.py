@@ -3,8 +3,6 @@
 Every rule here sees a node that ONNX has accepted, and whose output is a scalar or short vector.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 
@@ -113,7 +111,7 @@ def _elementwise(combine: Callable[..., Element]) -> _Rule:
             if (given := elements(value)) is None:
                 return None
             columns.append(given * count if len(given) == 1 else given)
-        return list(map(combine, *columns))
+        return list(map(combine, *columns, strict=False))
 
     return rule
 

@@ -1,7 +1,5 @@
 """ONNX's own inference for one node, remembered for every node that asks the same question."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any

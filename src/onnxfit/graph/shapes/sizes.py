@@ -1,7 +1,5 @@
 """Dynamic sizes that can be compared, and what is known of the small vectors that hold them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import lru_cache

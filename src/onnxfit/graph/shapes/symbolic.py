@@ -3,8 +3,6 @@
 Every rule here sees a node that ONNX has accepted, and whose outputs it has shaped.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

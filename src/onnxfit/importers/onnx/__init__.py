@@ -1,7 +1,5 @@
 """ONNX as a source."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
 

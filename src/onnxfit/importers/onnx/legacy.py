@@ -1,7 +1,5 @@
 """Raising a model from before opset 7, which today's runtimes and the other passes do not read."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.errors import UnsupportedError

@@ -1,7 +1,5 @@
 """An ONNX source on ONNX Runtime, or the nearest thing to it that will load."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 

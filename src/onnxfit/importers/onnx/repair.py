@@ -5,8 +5,6 @@ or an output needs, a Cast goes in between. What no cast can fix, such as an int
 float, is left for the runtime to report.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cache, partial

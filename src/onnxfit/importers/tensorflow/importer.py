@@ -3,8 +3,6 @@
 One child process loads the source, writes its graph out, and stays to run it as the reference.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path

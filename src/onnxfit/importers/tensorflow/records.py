@@ -1,7 +1,5 @@
 """The worker's graph as the records that the translator reads."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """TensorFlow as the reference, for a whole import and for each of its nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np

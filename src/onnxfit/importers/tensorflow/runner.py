@@ -1,7 +1,5 @@
 """TensorFlow in its child process, first to read the graph and then as the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec

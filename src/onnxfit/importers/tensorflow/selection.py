@@ -1,7 +1,5 @@
 """The inputs and outputs that ``--signature``, ``--inputs`` and ``--outputs`` choose."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

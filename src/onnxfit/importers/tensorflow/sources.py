@@ -1,7 +1,5 @@
 """Telling what a source is, and what to do about a wrong one, without starting TensorFlow."""
 
-from __future__ import annotations
-
 import json
 import mmap
 import re
@@ -184,7 +182,7 @@ def _archive(path: Path, workspace: Workspace) -> Origin:
             config, metadata = (_json(path, archive.read(part)) for part in parts)
             if _WEIGHTS in names and _is_legacy(metadata.get("keras_version")):
                 _read_hdf5(Path(archive.extract(_WEIGHTS, workspace.scratch)))  # As Keras 3 does.
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError):
+    except zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError:
         raise InputError(f"{path} is a Keras file that is damaged or cut short") from None
     if not workspace.options.trust_code:
         pickles = [name for name in names if name.endswith((".npz", ".pkl", ".pickle"))]
@@ -231,7 +229,7 @@ def _hdf5(path: Path, workspace: Workspace) -> Origin:
 def _json(path: Path, content: str | bytes) -> dict[str, Any]:
     try:
         parsed = json.loads(content)
-    except (ValueError, TypeError, RecursionError):
+    except ValueError, TypeError, RecursionError:
         parsed = None
     if not isinstance(parsed, dict):
         raise InputError(f"{path} is damaged: its Keras config cannot be read")

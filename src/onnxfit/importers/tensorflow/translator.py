@@ -1,7 +1,5 @@
 """Translating a TensorFlow graph, which no converter has folded first."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from functools import cached_property

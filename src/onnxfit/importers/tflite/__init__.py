@@ -1,7 +1,5 @@
 """Importing TFLite models, with LiteRT as the reference."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from onnxfit.importers.source import Source, Workspace

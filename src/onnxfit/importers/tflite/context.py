@@ -1,7 +1,5 @@
 """What an operator's function builds with."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """Fourier transforms. A complex tensor is a float tensor with a trailing axis of 2."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """TFLite metadata, and the files zipped after a model, as ONNX metadata properties."""
 
-from __future__ import annotations
-
 import json
 import struct
 import zipfile
@@ -31,7 +29,7 @@ def read_metadata(model: Model, part: Part) -> tuple[dict[str, str], list[str]]:
     if content := model.metadata.get("TFLITE_METADATA"):
         try:
             properties = _described(Table.root(content), model, part, files)
-        except (Damage, struct.error):
+        except Damage, struct.error:
             notes.append("The source's metadata is damaged, and was left out.")
     used = set(properties.values())
     unclaimed = {f"file.{name}": text for name, text in files.items() if text not in used}

@@ -1,7 +1,5 @@
 """The part of a file that ``--signature``, ``--inputs`` and ``--outputs`` choose."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -13,20 +13,17 @@ Around the function, the translator dequantises quantised inputs, applies the fu
 result to its tensor's type.
 """
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxfit.errors import UnsupportedError
 from onnxfit.importers.tflite.schema.model import Operator
 
 Function = Callable[..., Any]
-F = TypeVar("F", bound=Function)
 
 
 @dataclass(frozen=True)
@@ -71,17 +68,17 @@ def missing_operators(names: Iterable[str]) -> UnsupportedError:
     )
 
 
-def builtin(*names: str, stored: bool = False, opset: int = 0) -> Callable[[F], F]:
+def builtin[F: Function](*names: str, stored: bool = False, opset: int = 0) -> Callable[[F], F]:
     """Register a function for builtin operators."""
     return _register(BUILTINS, names, stored, opset)
 
 
-def complex_builtin(*names: str, opset: int = 0) -> Callable[[F], F]:
+def complex_builtin[F: Function](*names: str, opset: int = 0) -> Callable[[F], F]:
     """Register a function for builtin operators when they read or write complex tensors."""
     return _register(COMPLEX, names, False, opset)
 
 
-def custom(*names: str, stored: bool = False, opset: int = 0) -> Callable[[F], F]:
+def custom[F: Function](*names: str, stored: bool = False, opset: int = 0) -> Callable[[F], F]:
     """Register a function for custom operators. TensorFlow's own are named ``Flex...``."""
     return _register(CUSTOM, names, stored, opset)
 
@@ -107,7 +104,7 @@ def flexbuffer_map(content: bytes) -> Mapping[str, Any]:
     return dict(flexbuffers.Loads(content))
 
 
-def _register(
+def _register[F: Function](
     table: dict[str, Operation], names: tuple[str, ...], stored: bool, opset: int
 ) -> Callable[[F], F]:
     def register(function: F) -> F:

@@ -1,7 +1,5 @@
 """Hidden state, as inputs and outputs after the model's own. Zeros mean a fresh start."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir

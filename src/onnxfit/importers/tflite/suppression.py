@@ -1,7 +1,5 @@
 """Non-maximum suppression of one class. Boxes are rows of corners: y, x, y, x."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

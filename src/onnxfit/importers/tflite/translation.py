@@ -1,7 +1,5 @@
 """From a TFLite file to an ONNX model with the same inputs and outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 

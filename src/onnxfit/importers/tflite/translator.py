@@ -1,7 +1,5 @@
 """Walking subgraphs, and what happens around each operator's function."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Resource variables. One that a call can change is a slot of the model's state."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -3,8 +3,6 @@
 SAME gives ``ceil(size / stride)`` outputs, and puts the odd pixel of padding at the end.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +42,7 @@ def padded(
         pads = [total // 2 for total in known] + [total - total // 2 for total in known]
         return x, attributes | {"pads": pads if any(pads) else None}
     # ONNX Runtime refuses auto_pad with dilation, and lets it go negative under a small window.
-    if not is_dilated and all(map(int.__ge__, extents, strides)):
+    if not is_dilated and all(map(int.__ge__, extents, strides, strict=False)):
         return x, attributes | {"auto_pad": "SAME_UPPER"}
     before, after = same_padding(b, b.sizes(x, 2), extents, strides)
     return b.Pad(x, b.vector([0, 0], before, [0, 0], after), fill), attributes

@@ -1,7 +1,5 @@
 """Replacing a node that is not accepted by others that are, and give the same result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 

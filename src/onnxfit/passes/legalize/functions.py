@@ -1,7 +1,5 @@
 """ONNX's own definitions of operators in terms of others, as lowerings."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import onnx
@@ -60,7 +58,7 @@ def _body(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> onnx.Functio
                 ir.serde.serialize_node(node).SerializeToString(),
                 [kind.SerializeToString() for kind in types],
             )
-        except (RuntimeError, ValueError):  # It has no body for these attributes.
+        except RuntimeError, ValueError:  # It has no body for these attributes.
             return None
     body = onnx.FunctionProto.FromString(data)
     branches = any(each.HasField("g") for step in body.node for each in step.attribute)

@@ -1,7 +1,5 @@
 """Bounds on integer values that hold for every input, from types, shapes and constants."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The one legaliser: every node is made one that the target's profile accepts."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Moving a model to another opset, up or down, with its meaning kept."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Weights that a file would compute from smaller ones, for runtimes that cannot."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

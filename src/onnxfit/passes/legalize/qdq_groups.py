@@ -1,7 +1,5 @@
 """For runtimes that know quantised values only by the quantisers on both sides of an operator."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

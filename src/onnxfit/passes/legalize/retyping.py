@@ -1,7 +1,5 @@
 """Running a node in other types, when that provably gives the same result."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 

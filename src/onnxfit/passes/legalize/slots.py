@@ -1,7 +1,5 @@
 """Which inputs and outputs of a node change type when it is narrowed, by schema and target."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

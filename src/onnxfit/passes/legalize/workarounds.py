@@ -1,7 +1,5 @@
 """What a target needs that is not a matter of operators and types. Its profile lists each."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -3,8 +3,6 @@
 An adapter edits the node and returns None, or returns the values that replace its outputs.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

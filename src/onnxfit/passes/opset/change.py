@@ -1,7 +1,5 @@
 """One node on its way from one opset to another."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from typing import Any

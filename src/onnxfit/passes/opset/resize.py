@@ -4,8 +4,6 @@ Up to opset 10 coordinates are asymmetric, and the nearest pixel is found by rou
 an axis that grows and up along one that shrinks. From opset 11 attributes say all this.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -4,8 +4,6 @@ What the schemas show is handled here: a setting that moves between an attribute
 one that the other version lacks. Changes of meaning are in ``adapters``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

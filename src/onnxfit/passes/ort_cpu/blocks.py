@@ -7,8 +7,6 @@ An added channel repeats a real one, and its readers share that one's weights be
 nothing is multiplied by zero. Only where a Pad makes real channels of them do they have to be zero.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -4,8 +4,6 @@ Such a bundle starts and ends in the weights of dense convolutions. Between thos
 treats each channel by itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 

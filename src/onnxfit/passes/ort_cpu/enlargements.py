@@ -6,8 +6,6 @@ Conv(Concat(Resize(x), y))  ->  Add(Conv(y), Resize(Conv(x)))
 The coefficients of each resized pixel sum to one, so the bias passes through too.
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

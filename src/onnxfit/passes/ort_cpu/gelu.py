@@ -1,7 +1,5 @@
 """The runtime fuses Gelu's approximation into one kernel, but only if its cube is a Pow."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Putting a fast form and a safe one into the branches of an If."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce

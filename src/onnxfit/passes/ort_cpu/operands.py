@@ -1,7 +1,5 @@
 """Looking at the weights and the quantisation around a node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The rewrites, in order."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.shapes import infer_outputs

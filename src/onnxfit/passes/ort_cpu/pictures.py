@@ -4,8 +4,6 @@ Each row is read as one channel that is as many times as wide as the picture has
 kernel's width, stride and padding grow alike, so the same products are summed, in one pass.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

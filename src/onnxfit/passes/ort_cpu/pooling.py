@@ -1,7 +1,5 @@
 """A mean over an image has blocked and integer kernels only as GlobalAveragePool."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

@@ -6,8 +6,6 @@ With a factor for each channel, the products are blocked kernels which absorb a 
 One of the two terms is always zero, so nothing cancels, and an infinity stays one.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -4,8 +4,6 @@ Interpolating along an axis multiplies by a matrix, which for a small image is m
 matrix is the same Resize applied to the identity, so it holds the runtime's own coefficients.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

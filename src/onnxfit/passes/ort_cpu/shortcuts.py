@@ -5,8 +5,6 @@ Add(Conv(y), Pad(x))  ->  Add(Conv(y), Conv(Pad(x), ones))
 The added convolution is depthwise and copies its input. The Add and what follows are then fused.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

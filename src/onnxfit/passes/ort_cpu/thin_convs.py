@@ -4,8 +4,6 @@ A tile of output pixels becomes channels of one convolution with a larger stride
 a shifted copy of the weights for each pixel of the tile. Then the tiles are laid out again.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Replace an If whose condition is constant by the branch that it takes."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, scalar

@@ -1,7 +1,5 @@
 """Nodes whose result is their input."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

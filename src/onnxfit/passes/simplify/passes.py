@@ -1,7 +1,5 @@
 """The passes, in order. Each keeps a model's results, up to the rounding of floats."""
 
-from __future__ import annotations
-
 from onnxfit.graph.edit import remove_unused
 from onnxfit.passes.fusable import bound_masks, pin_fusable, raise_opset_for_attention
 from onnxfit.passes.manager import Form, Pass, PassList, edit, rules

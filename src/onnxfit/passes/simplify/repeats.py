@@ -1,7 +1,5 @@
 """Find a node whose result an earlier one has computed already."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 Reshape(x, Concat(Shape(x)[0], Shape(x)[1], 12, 64))  ->  Reshape(x, [0, 0, 12, 64])
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

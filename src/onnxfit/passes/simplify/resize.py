@@ -4,8 +4,6 @@ Resize(x, sizes=Concat(Shape(x)[:2], [h, w]))  ->  Resize(x, sizes=[h, w], axes=
 Resize(x, sizes=Shape(x) * [1, 1, 2, 2])       ->  Resize(x, scales=[1, 1, 2, 2])
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

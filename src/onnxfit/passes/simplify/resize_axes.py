@@ -5,8 +5,6 @@ sizes as if they covered every axis, and then refuses the model. It does so wher
 follows, and it puts Transposes of its own around integer convolutions.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -4,8 +4,6 @@ A rule looks only at a node and what it reads. All of that is final by the time 
 and the nodes that a rule adds are visited at once, so a second walk would find next to nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext
 

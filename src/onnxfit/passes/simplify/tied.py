@@ -1,7 +1,5 @@
 """An embedding that an exporter wrote twice: as a table, and transposed for the last layer."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

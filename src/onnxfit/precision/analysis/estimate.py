@@ -1,7 +1,5 @@
 """Guessing, on the cautious side, how large values get when they were never run."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

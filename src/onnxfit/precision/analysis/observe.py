@@ -1,7 +1,5 @@
 """The range of every value on the samples, gathered inside the graph so that few are kept."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence

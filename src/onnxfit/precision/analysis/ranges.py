@@ -1,7 +1,5 @@
 """How large values and weights are, and how that sits with a 16-bit type."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cache

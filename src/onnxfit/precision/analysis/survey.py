@@ -1,7 +1,5 @@
 """All that the planner knows about a model's numbers: proved, observed, or guessed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Rules that need no sample: what a value is, or is used for, can call for all of its digits."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Values that need all of their digits: whole numbers, coordinates, phases and sizes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 

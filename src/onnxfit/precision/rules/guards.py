@@ -1,7 +1,5 @@
 """Values whose smallest or largest cases matter, although a sample seldom holds those."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.constants import constant_tensor, operand, scalar

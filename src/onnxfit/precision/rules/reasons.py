@@ -1,7 +1,5 @@
 """Why a node is float32. A rule's name is stable, and its sentence may change."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Operators that are unsafe in 16 bits by themselves, most of them for what they add up."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -4,8 +4,6 @@ Such a stretch starts at a raw input, a position, a mask, a sum of any length or
 reciprocal. It ends at a layer, a norm, a logarithm, or an operator that bounds its own result.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterable
 

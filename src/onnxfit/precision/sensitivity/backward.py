@@ -1,7 +1,5 @@
 """A model that runs forwards on one feed, and then backwards from random noise on its outputs."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

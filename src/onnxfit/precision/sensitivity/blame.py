@@ -1,7 +1,5 @@
 """What each rounding adds to the squared error, and which nodes have to be wide to avoid it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Each operator's backward step, as ONNX nodes. They rank roundings, so near enough will do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

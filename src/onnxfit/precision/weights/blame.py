@@ -1,7 +1,5 @@
 """What each weight's rounding adds to the squared error at the outputs, to first order."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """What each weight is multiplied by, measured a few layers at a time."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Rounding each weight in each format that it may have."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The weights that can be stored in fewer bits, each as a matrix with a row for each output."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

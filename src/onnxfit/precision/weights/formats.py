@@ -1,7 +1,5 @@
 """The ways to store a matrix in few bits."""
 
-from __future__ import annotations
-
 import math
 import tempfile
 from collections.abc import Sequence

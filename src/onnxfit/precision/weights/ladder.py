@@ -1,7 +1,5 @@
 """Choices of formats, from the smallest up. Each rung spends its bytes where they buy most."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The nodes that read a rounded weight, in the float type that each of its readers computes in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ Each column's error is made up for by the columns after it, as far as their inpu
 That is GPTQ, in the form that needs one Cholesky factor and no inverse.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

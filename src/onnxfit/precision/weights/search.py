@@ -1,7 +1,5 @@
 """Climbing the ladder of formats, by what trials of the float32 model lose."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """What a file holds besides its quantised weights, before its types are planned."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Which formats a target reads, found by packing a specimen and holding it to the profile."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """The real runtimes behind the targets."""
 
-from __future__ import annotations
-
 import tempfile
 from contextlib import ExitStack
 

@@ -1,7 +1,5 @@
 """Finding the node that a runtime refuses, by giving it ever shorter beginnings of the graph."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Callable
 

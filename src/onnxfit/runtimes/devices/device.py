@@ -1,7 +1,5 @@
 """A target's real runtime, behind the calls that every device runner answers."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import tempfile

@@ -1,7 +1,5 @@
 """Whole feeds: the inputs that were not given, and the steps after the first."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence

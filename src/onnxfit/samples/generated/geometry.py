@@ -1,7 +1,5 @@
 """Which sizes pass through a model's strides, kernels and position tables."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

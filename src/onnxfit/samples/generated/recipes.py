@@ -1,7 +1,5 @@
 """The shapes and values to try, from the likeliest to the last resort."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What an input's values mean, read from its uses. Its name is only the last hint."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ A model that standardises its input says where the values lie. So does a first l
 was folded: its bias is what cancels the means, and its weights are what undoes the deviations.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

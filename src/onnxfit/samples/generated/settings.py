@@ -1,7 +1,5 @@
 """Values for inputs that steer an operator, such as a shape, a scale or a trip count."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir

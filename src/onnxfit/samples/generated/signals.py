@@ -1,7 +1,5 @@
 """Pictures and sounds with the structure of real ones, which white noise lacks."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxfit.graph.tensors import Array

@@ -1,7 +1,5 @@
 """Following an input to the operators that give it a meaning."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass, replace
 

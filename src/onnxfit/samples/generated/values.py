@@ -1,7 +1,5 @@
 """Filling one input of a known shape."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

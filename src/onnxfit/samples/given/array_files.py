@@ -1,7 +1,5 @@
 """Arrays from ``.npy``, ``.npz``, safetensors and ONNX ``.pb`` files. Pickles are never loaded."""
 
-from __future__ import annotations
-
 import io
 import math
 import struct
@@ -107,7 +105,7 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any
     try:
         with warnings.catch_warnings(action="ignore"):  # numpy remarks on files from Python 2.
             shape, by_columns, dtype = np.lib.format.read_array_header_2_0(header)
-    except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError):
+    except ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError:
         raise InputError("its header is damaged or cut short") from None
     if dtype.hasobject:
         raise InputError(
@@ -134,7 +132,7 @@ def read_proto(path: Path, kind: ir.TypeProtocol | None) -> tuple[str, Any]:
             return sequence.name, list(map(_to_array, sequence.tensor_values))
         tensor = onnx.TensorProto.FromString(content)
         return tensor.name, _to_array(tensor)
-    except (DecodeError, ValueError):
+    except DecodeError, ValueError:
         raise InputError("it is damaged or cut short") from None
 
 

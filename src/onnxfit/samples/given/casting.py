@@ -1,7 +1,5 @@
 """Giving a user's array its input's element type, where that loses nothing."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

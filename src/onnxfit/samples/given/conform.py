@@ -1,7 +1,5 @@
 """Fitting the user's arrays to the model's inputs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -177,7 +175,9 @@ def _assign(arrays: Mapping[str, Any], specs: Sequence[InputSpec]) -> list[tuple
     if misnamed and not len(arrays) == len(unfed) == 1:
         raise _MisfitError(f"there is no input called {listing([repr(name) for name in misnamed])}")
     loose = [arrays[name] for name in strays]
-    if len(loose) == len(unfed) and (len(loose) == 1 or all(map(_could_feed, unfed, loose))):
+    if len(loose) == len(unfed) and (
+        len(loose) == 1 or all(map(_could_feed, unfed, loose, strict=True))
+    ):
         return pairs + list(zip(unfed, loose, strict=True))
     takers = [_takers(unfed, array) for array in loose]
     if len({each[0].name for each in takers if len(each) == 1}) < len(loose):
@@ -199,7 +199,7 @@ def _takers(specs: Sequence[InputSpec], array: Array) -> list[InputSpec]:
 def _could_feed(spec: InputSpec, array: Array) -> bool:
     try:
         convert(np.asarray(_stack(spec, array).values[0]), spec.dtype)
-    except (_MisfitError, LossError):
+    except _MisfitError, LossError:
         return False
     return True
 

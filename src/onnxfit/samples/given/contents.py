@@ -1,7 +1,5 @@
 """Telling what a sample file is, and reading it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -145,7 +143,7 @@ def _read_json(path: Path, *, by_line: bool) -> Json:
             values += [json.loads(part)] if part.strip() or not by_line else []
         except json.JSONDecodeError as error:
             raise InputError(f"line {skipped + error.lineno} is not JSON: {error.msg}") from None
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             raise InputError("it is nested too deeply, or has a number too long") from None
     return Json(values if by_line else values[0])
 

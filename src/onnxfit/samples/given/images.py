@@ -1,7 +1,5 @@
 """Image files as pixels, and the ``--image`` text that says how to normalise them."""
 
-from __future__ import annotations
-
 import math
 import re
 import warnings
@@ -75,7 +73,7 @@ class Normalization:
 def _numbers(word: str, text: str) -> tuple[float, ...]:
     try:
         return tuple(_number(*part.split("/", 1)) for part in text.split(","))
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise _not_understood(word) from None
 
 
@@ -143,7 +141,7 @@ def read_image(path: Path, channels: int, height: int | None, width: int | None)
         picture = picture.convert(_MODES[channels])
     except Image.DecompressionBombError:
         raise InputError(too_large) from None
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:  # noqa: BLE001 - each of its decoders fails in its own way.
         raise InputError(f"it is a damaged image: {error}") from None

@@ -1,7 +1,5 @@
 """Turning text, tables, JSON, sounds and images into arrays for a model's inputs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

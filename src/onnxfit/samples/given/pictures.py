@@ -1,7 +1,5 @@
 """Turning an image file into the value of an input."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The tokenizer and the preprocessor that are saved beside a model."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -38,7 +36,7 @@ def settings_beside(models: Sequence[Path], name: str) -> dict[str, Any]:
     try:
         path = find_beside(models, [name])
         settings = json.loads(path.read_bytes()) if path else {}
-    except (OSError, ValueError, RecursionError):
+    except OSError, ValueError, RecursionError:
         return {}
     return settings if isinstance(settings, dict) else {}
 

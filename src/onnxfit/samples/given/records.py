@@ -1,7 +1,5 @@
 """What ``--data`` holds, and an account of what became of each part of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Finding the samples that ``--data`` names."""
 
-from __future__ import annotations
-
 import glob
 import json
 import os
@@ -170,7 +168,7 @@ def _recorded_model(manifest: Path) -> str | None:
     try:
         fields = json.loads(manifest.read_bytes())
         version, found = fields["format"], fields.get("fingerprint")
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except ValueError, TypeError, KeyError, RecursionError:
         raise InputError(f"{manifest} is damaged; record again, or remove that file") from None
     if version != FORMAT:
         raise InputError(

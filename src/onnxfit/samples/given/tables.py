@@ -1,7 +1,5 @@
 """The rows of a CSV file as the values of inputs."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math

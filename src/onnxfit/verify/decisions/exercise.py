@@ -4,8 +4,6 @@ The source's operands are shifted until the decision makes choices. The result i
 same operands, so no tie can fall otherwise, and the two have to agree on all that follows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Where a graph decides something from computed floats, and which outputs lie behind that."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto

@@ -5,8 +5,6 @@ Its outputs are then what it would give if its near ties fell as the result's do
 match them, and each choice that changes on the way has to be a near tie.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -92,7 +90,7 @@ class Inspector:
                         for feed, step in zip(feeds, theirs, strict=True)
                     )
                 )
-        steps = list(map(Step, free, theirs, handed))
+        steps = list(map(Step, free, theirs, handed, strict=True))
         for step, given in zip(steps, outputs, strict=True):
             for decision in self._decisions.found:
                 self._look_into(decision, step, given, sample, findings)

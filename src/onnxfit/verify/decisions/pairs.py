@@ -1,7 +1,5 @@
 """Finding a source's decisions in a result, and giving both the outputs to look at them by."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -92,7 +90,7 @@ def pair_decisions(decisions: Decisions, model: ir.Model) -> dict[Decision, Pair
         if subgraphs(node):
             operands = [values[v.name] for v in decision.operands if v.name in values]
         if len(operands) == len(decision.operands):
-            alike = map(_is_named_alike, decision.operands, operands)
+            alike = map(_is_named_alike, decision.operands, operands, strict=False)
             pairs[decision] = Pair(decision, node, operands, all(alike))
     return pairs
 

@@ -4,8 +4,6 @@ A margin is held against the spread of the values that compete. Their magnitude 
 around 16,000 that lie 10 apart are not tied.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -161,7 +159,7 @@ class Ties:
             ratio(_largest(np.where(a == b, 0, np.abs(a - b))), _span(a))
             for a, b in zip(exact, moved, strict=True)
         ]
-        is_same = all(map(np.array_equal, own, theirs))
+        is_same = all(map(np.array_equal, own, theirs, strict=False))
         return _Run(count, differing, 0.0 if is_same else max(shifts, default=0.0))
 
 

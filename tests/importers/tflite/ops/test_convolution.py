@@ -54,7 +54,7 @@ def _input_size(size, kernel, stride, padding):
 )
 def test_transpose_conv(size, kernel, strides, padding, activation, computed):
     net = Net()
-    given = map(_input_size, size, kernel, strides, [padding] * 2)
+    given = map(_input_size, size, kernel, strides, [padding] * 2, strict=True)
     x = net.input(normal(2, *given, 3), dynamic=(1, 2) if computed else ())
     shape = net.input([2, *size, 5]) if computed else [2, *size, 5]
     options = schema.TransposeConvOptionsT(padding, *strides[::-1], activation)

@@ -1,7 +1,5 @@
 """Real arithmetic that TFLite has no builtin for."""
 
-from __future__ import annotations
-
 from functools import reduce
 
 import numpy as np

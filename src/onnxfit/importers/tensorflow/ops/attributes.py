@@ -1,7 +1,5 @@
 """Registering a Flex operator, whose options are a TensorFlow ``NodeDef``."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfit.files.protobuf import Field, fields, read_varint
 from onnxfit.importers.tflite.context import Context
-from onnxfit.importers.tflite.registry import CUSTOM, F, Operation
+from onnxfit.importers.tflite.registry import CUSTOM, Function, Operation
 from onnxfit.importers.tflite.schema.model import Tensor
 
 _ATTRIBUTE = 5
@@ -21,7 +19,7 @@ _TYPES = {
 }  # fmt: skip
 
 
-def flex(*names: str, opset: int = 0) -> Callable[[F], F]:
+def flex[F: Function](*names: str, opset: int = 0) -> Callable[[F], F]:
     """Register a function for operators under TensorFlow's names."""
 
     def register(function: F) -> F:

@@ -1,7 +1,5 @@
 """Operators that are one of TFLite's builtins, as they stand or with their operands rearranged."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from typing import Any

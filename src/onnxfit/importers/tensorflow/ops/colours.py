@@ -1,7 +1,5 @@
 """Adjusting an image's contrast, hue and saturation. The last axis holds the three colours."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxfit.importers.tensorflow.ops.attributes import flex

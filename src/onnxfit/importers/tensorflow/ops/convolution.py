@@ -1,7 +1,5 @@
 """Convolutions and batch normalisation, in either layout. Weights are [*window, in, out]."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Non-maximum suppression. Unlike LiteRT, TensorFlow keeps a box whose IoU equals the threshold."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxfit.importers.tensorflow.ops.attributes import flex

@@ -1,7 +1,5 @@
 """The gradients that a model computes for itself, as for a saliency map or a force field."""
 
-from __future__ import annotations
-
 from onnxfit.graph.shapes.sizes import elements
 from onnxfit.importers.tensorflow.ops.attributes import flex, op_name
 from onnxfit.importers.tflite.context import Context, Value

@@ -1,7 +1,5 @@
 """Resampling images as TensorFlow's kernels do, in the same float32 steps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from fractions import Fraction
 

@@ -1,7 +1,5 @@
 """Moving elements by computed indices, searching and counting."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

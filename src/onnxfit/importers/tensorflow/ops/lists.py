@@ -4,8 +4,6 @@ A list is one tensor with its items along the first axis, unless ``sequences`` s
 that are not yet known are 1, so that the zeros of unset items broadcast to the first that is set.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxfit.graph.constants import scalar

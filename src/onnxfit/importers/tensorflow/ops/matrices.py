@@ -1,7 +1,5 @@
 """Einsum, the parts of a matrix, and linear algebra on small ones."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

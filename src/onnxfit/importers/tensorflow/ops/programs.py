@@ -1,7 +1,5 @@
 """XLA's operators and embedded programs, which the worker has turned into TFLite files."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from onnxfit.importers.tflite.context import Context, Value

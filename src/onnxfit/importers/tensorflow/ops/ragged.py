@@ -1,7 +1,5 @@
 """Ragged tensors inside a model. Each is its values, and for each ragged axis where rows start."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

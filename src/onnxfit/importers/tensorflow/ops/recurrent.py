@@ -1,7 +1,5 @@
 """TensorFlow 1's fused recurrent cells. Their weights are [inputs and then units, gates]."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Random numbers that TFLite has no builtin for."""
 
-from __future__ import annotations
-
 from onnxfit.importers.tensorflow.ops.attributes import flex
 from onnxfit.importers.tensorflow.ops.sparse import sorting_order
 from onnxfit.importers.tflite.context import INT64, Context, Value

@@ -4,8 +4,6 @@ Few runtimes have sequences, so a list is one only where nothing makes its items
 set one by one, with no declared shape, and are joined or read singly instead of being stacked.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

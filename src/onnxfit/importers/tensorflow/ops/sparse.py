@@ -1,7 +1,5 @@
 """Sparse tensors inside a model. Each is its indices, its values and its dense shape."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxfit.importers.tensorflow.ops.attributes import flex, op_name

@@ -1,7 +1,5 @@
 """Lookup tables, and as much of text as standard ONNX has."""
 
-from __future__ import annotations
-
 import re
 from functools import reduce
 from typing import Any

@@ -1,7 +1,5 @@
 """Pools, patches and morphology."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

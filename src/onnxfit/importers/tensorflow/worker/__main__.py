@@ -1,7 +1,5 @@
 """Serve ``Service``. TensorFlow loads in the first call, so that its absence is an answer."""
 
-from __future__ import annotations
-
 import sys
 from functools import cache
 from typing import TYPE_CHECKING, Any

@@ -4,8 +4,6 @@ TensorFlow 1 has no bodies. Its Enter and Switch nodes let values into a region 
 and its Exit and Merge nodes let them out. Each such region becomes a While or an If.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np

@@ -3,8 +3,6 @@
 They have no CPU kernel, so the reference runs this form too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import partial

@@ -4,8 +4,6 @@ TensorFlow writes one as an ordinary convolution of blocks that were moved into 
 padding that fills the last blocks is cropped again, and so is left out here.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import tensorflow as tf
 
@@ -77,7 +75,9 @@ def _padded(scope: Scope, start: Node, end: Node, rank: int) -> str:
             settings = [[_constant(scope, t) for t in n.input[count:]] for n in (ours, theirs)]
             if settings[0] == settings[1] and all(settings[0]):
                 node = copy_node(ours)
-                node.input[:count] = list(map(less, ours.input[:count], theirs.input[:count]))
+                node.input[:count] = list(
+                    map(less, ours.input[:count], theirs.input[:count], strict=False)
+                )
                 node.name = scope.fresh(f"{ours.name}/dilated")
                 return scope.put(node)
         terms = scope.made_by(padding, "Add", "AddV2")

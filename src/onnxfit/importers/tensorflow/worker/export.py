@@ -1,7 +1,5 @@
 """Writing a frozen graph as plain records, with what is constant in it computed by TensorFlow."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path

@@ -4,8 +4,6 @@ A variable that nothing writes is a constant, and its handle stands for its valu
 model writes becomes an input and an output.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

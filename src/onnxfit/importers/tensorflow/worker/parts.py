@@ -1,7 +1,5 @@
 """The part of a program that lies between the chosen inputs and outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Running a part of a program as it was saved, with none of the conversion's edits."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -36,9 +34,7 @@ class Reference:
             )
             functions = {name: _pinned_function(each, pin) for name, each in functions.items()}
         graph = part.import_nodes(list(scope.nodes.values()), functions)
-        self._fed = dict(
-            zip(part.inputs, map(graph.get_tensor_by_name, scope.inputs), strict=False)
-        )
+        self._fed = dict(zip(part.inputs, map(graph.get_tensor_by_name, scope.inputs), strict=True))
         self._scope, self._effects = scope, part.program.effects
         self._outputs = dict(zip(part.outputs, scope.outputs, strict=False))
         self._restores, self._saved, tables = [], {}, []
@@ -117,7 +113,7 @@ def _fill(table: Any, keys: Any, values: Any) -> Any:
         else tf.raw_ops.LookupTableImport
     )
     types = (table.op.get_attr(name) for name in ("key_dtype", "value_dtype"))
-    keys, values = map(tf.constant, (keys, values), types)
+    keys, values = map(tf.constant, (keys, values), types, strict=True)
     return fill(table_handle=table, keys=keys, values=values)
 
 

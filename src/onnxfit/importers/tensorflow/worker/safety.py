@@ -1,7 +1,5 @@
 """Which operators do more than compute: they run Python, or reach files or the network."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A graph and a function in one editable form, in which a tensor is always ``node:index``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any

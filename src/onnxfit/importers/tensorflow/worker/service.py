@@ -1,7 +1,5 @@
 """The parent's calls, in order: ``load``, ``select``, ``export``, then ``run`` or ``trace``."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any

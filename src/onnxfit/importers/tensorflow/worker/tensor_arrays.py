@@ -4,8 +4,6 @@ An array is a handle, beside a number called its flow that orders the operators 
 travels along the same edges as that flow.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Taking a model that computes in 16 bits to float32, as every other source is imported."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from .freeze import tidy

@@ -3,8 +3,6 @@
 It alone reads them. It gets one node at a time, since its optimiser miscompiles some graphs.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from types import SimpleNamespace

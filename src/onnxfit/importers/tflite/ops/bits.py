@@ -1,7 +1,5 @@
 """Operators on the bits of numbers."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

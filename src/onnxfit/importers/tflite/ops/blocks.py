@@ -1,7 +1,5 @@
 """Trading blocks of pixels for channels, or for entries of the batch."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

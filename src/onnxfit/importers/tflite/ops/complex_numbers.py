@@ -1,7 +1,5 @@
 """Operators on complex tensors, which are carried as floats with a trailing axis of 2."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from onnxfit.importers.tflite.context import BOOL, Context, Value

@@ -1,7 +1,5 @@
 """Operators that call subgraphs. State that a subgraph changes is carried through the node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 

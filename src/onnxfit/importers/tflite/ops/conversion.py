@@ -1,7 +1,5 @@
 """Changes of type. The translator brings each result to its tensor's type, so most do nothing."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ Quantised ones come out as DequantizeLinear on every operand, the operator, and 
 with nothing between: the group that runtimes fuse into one integer kernel.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Non-maximum suppression, and the detection head of the Object Detection API."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Arithmetic, comparisons and logic, element by element. Both formats broadcast as numpy does."""
 
-from __future__ import annotations
-
 import math
 from functools import reduce
 

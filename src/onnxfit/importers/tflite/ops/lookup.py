@@ -1,7 +1,5 @@
 """Reading rows from tables."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The fused LSTM operators: one ONNX LSTM where that is exact, and otherwise a Scan."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxfit.importers.tflite.context import Context, Value

@@ -1,7 +1,5 @@
 """MediaPipe's custom operators."""
 
-from __future__ import annotations
-
 import math
 import struct
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Searching, ranking, reversing and running along an axis."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

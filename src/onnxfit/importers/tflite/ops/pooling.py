@@ -1,7 +1,5 @@
 """Pooling. Padding never counts towards an average."""
 
-from __future__ import annotations
-
 import math
 
 from onnxfit.importers.tflite.context import Context, Value

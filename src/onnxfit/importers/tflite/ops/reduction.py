@@ -1,7 +1,5 @@
 """Reductions over axes."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxfit.graph.constants import constant

@@ -5,8 +5,6 @@ LiteRT multiplies by in/out and ONNX divides by out/in, so they can decide diffe
 are known, the two index maps are compared, and Gather serves if no Resize has LiteRT's.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import product
 

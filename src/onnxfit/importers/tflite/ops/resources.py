@@ -1,7 +1,5 @@
 """Resource variables and hash tables, and the subgraph that fills them once."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

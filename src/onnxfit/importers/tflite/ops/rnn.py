@@ -1,7 +1,5 @@
 """Plain recurrent layers and SVDF."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

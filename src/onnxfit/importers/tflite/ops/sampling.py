@@ -1,7 +1,5 @@
 """Random numbers. They follow LiteRT's distributions, but no two runtimes draw the same ones."""
 
-from __future__ import annotations
-
 from onnxfit.graph.constants import constant
 from onnxfit.importers.tflite.context import Context, Value
 from onnxfit.importers.tflite.registry import builtin

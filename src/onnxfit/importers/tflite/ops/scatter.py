@@ -1,7 +1,5 @@
 """Writing into a tensor at given places, and reducing by segment."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

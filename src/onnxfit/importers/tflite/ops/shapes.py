@@ -1,7 +1,5 @@
 """Operators that only move elements. Quantised ones move as the integers that they are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,7 +52,7 @@ def concatenation(b: Context, *parts: Value, axis: int = 0) -> Value:
     """Parts with scales of their own are brought to that of the result."""
     tensors = [b.input(index) for index in range(len(parts))]
     if not all(tensor.has_scale_of(b.output) for tensor in tensors):
-        parts = tuple(map(b.real, parts, tensors))
+        parts = tuple(map(b.real, parts, tensors, strict=True))
     if rank(parts[0]) == 0:
         return pack(b, *parts)
     return b.Concat(*parts, axis=axis) if len(parts) > 1 else parts[0]

@@ -1,7 +1,5 @@
 """Taking part of a tensor, and padding one."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

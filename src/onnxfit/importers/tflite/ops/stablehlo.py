@@ -1,7 +1,5 @@
 """The StableHLO operators that converters leave, and the builtins that they are lowered to."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

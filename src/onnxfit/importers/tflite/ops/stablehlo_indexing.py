@@ -1,7 +1,5 @@
 """StableHLO's gather and scatter, which move a window of a tensor for each vector of indices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -4,12 +4,10 @@ Keras has written these in many ways: with one product or one for each gate, wit
 weights. Each gate's argument is therefore reduced to rows of weights that no round changes.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, reduce
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -25,7 +23,6 @@ from onnxfit.passes.legalize.retyping import copy_node
 from onnxfit.passes.patterns import Either, Op, Pattern, matches
 from onnxfit.passes.rewrite import first, kind, made_by
 
-T = TypeVar("T")
 Activation = tuple[str, float]
 """ONNX's name, and the slope of a HardSigmoid, whose offset is in the bias."""
 
@@ -67,7 +64,7 @@ class _Term(NamedTuple):
     rows: Array
 
 
-def require(found: T | None) -> T:
+def require[T](found: T | None) -> T:
     if not found:
         raise Mismatch
     return found

@@ -3,8 +3,6 @@
 Such a loop counts from 0 to a limit, and fills a list by rebuilding all of it in each round.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 

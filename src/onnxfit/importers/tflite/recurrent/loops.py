@@ -4,8 +4,6 @@ A Loop is replaced only if all of it is understood: its trip count, its cell, it
 result that the graph reads.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

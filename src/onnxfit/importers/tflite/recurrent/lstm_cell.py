@@ -1,7 +1,5 @@
 """One direction of an LSTM: its operands, and a step spelled out where ONNX's LSTM differs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial

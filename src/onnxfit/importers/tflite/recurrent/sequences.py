@@ -1,7 +1,5 @@
 """What the recurrent operators share. Sequences here are [time, batch, feature]."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """LiteRT as the reference for an imported model, or for as much of one as it can run."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
@@ -148,7 +146,7 @@ class LiteRtReference:
                         [{i: v[i] for i in indices} for v in values], [], stateful=True
                     )
                 )
-            except (Unrunnable, RunnerError):
+            except Unrunnable, RunnerError:
                 missing += operators
         self._cut([operator for operator in self._part.operators if operator not in set(missing)])
         why = f"LiteRT cannot run {listing(sorted({operator.title for operator in missing}), 40)}"

@@ -1,7 +1,5 @@
 """Operators that LiteRT runs, with results that contradict the file's own arithmetic."""
 
-from __future__ import annotations
-
 import math
 
 from onnxfit.importers.tflite.part import called_operators

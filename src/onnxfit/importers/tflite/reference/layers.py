@@ -4,8 +4,6 @@ In a quantised network a difference of one step grows from layer to layer, until
 right runtimes are as far apart as those of a wrong one. A single layer has no such excuse.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Container, Iterator, Mapping, Sequence
 

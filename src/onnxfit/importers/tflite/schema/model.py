@@ -1,7 +1,5 @@
 """A TFLite file as plain records. Weights stay in the file."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

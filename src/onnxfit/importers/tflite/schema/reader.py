@@ -1,14 +1,12 @@
 """Reading a TFLite file, and refusing one that is damaged or past the limits."""
 
-from __future__ import annotations
-
 import mmap
 import re
 import struct
 from collections.abc import Sequence, Sized
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -30,9 +28,6 @@ _ENUMERATIONS = {
     "type": "LSHProjectionType",
     "reduce_function": "ReduceWindowFunction",
 }
-
-T = TypeVar("T")
-S = TypeVar("S", bound=Sized)
 
 
 def read_model(path: Path) -> Model:
@@ -105,7 +100,7 @@ class _Reader:
     def _indices(self, table: Table, field: int) -> tuple[int, ...]:
         return self._counted(table.integers(field, MOST_ENTRIES))
 
-    def _counted(self, entries: S) -> S:
+    def _counted[S: Sized](self, entries: S) -> S:
         """Tables may share a list, so a small file can declare any amount of work."""
         self._entries_left -= len(entries)
         if self._entries_left < 0:
@@ -174,7 +169,7 @@ class _Reader:
         return Signature(index, inputs, outputs)
 
 
-def _entry(entries: Sequence[T], index: int, kind: str) -> T:
+def _entry[T](entries: Sequence[T], index: int, kind: str) -> T:
     if not 0 <= index < len(entries):
         raise Damage(f"it refers to {kind} {index}, and has {len(entries)}")
     return entries[index]
@@ -192,7 +187,7 @@ def _options(union: str, kind: int, table: Table | None) -> dict[str, Any]:
         return {}
     try:
         fields = vars(getattr(schema(), f"{name}T").InitFromBuf(table.content, table.position))
-    except (TypeError, ValueError, OverflowError):  # How flatbuffers reports a wild offset.
+    except TypeError, ValueError, OverflowError:  # How flatbuffers reports a wild offset.
         raise Damage(f"a table of {name} cannot be read") from None
     options = {}
     for key, value in fields.items():

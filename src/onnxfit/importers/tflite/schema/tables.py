@@ -1,7 +1,5 @@
 """Flatbuffer tables, read in place. LiteRT's generated accessors are slow and check no bounds."""
 
-from __future__ import annotations
-
 import mmap
 import struct
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading tensors: their shapes, their quantisation, and dense, sparse or string contents."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -154,7 +152,7 @@ def _sparse(table: Table, values: ir.TensorProtocol, tensor: Tensor) -> ir.Tenso
     levels = table.tables(2, MOST_AXES)
     try:
         places = _sparse_places(levels, order, blocked, tensor.shape, values.size)
-    except (IndexError, KeyError, ValueError):
+    except IndexError, KeyError, ValueError:
         raise Damage(f"the sparse indices of {tensor.name} do not fit its shape") from None
 
     def dense() -> Array:

@@ -1,7 +1,5 @@
 """Activations, more briefly than their function bodies and at any opset."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

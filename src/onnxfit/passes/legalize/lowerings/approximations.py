@@ -1,7 +1,5 @@
 """The few lowerings that are not exact. The summary says where one was used."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

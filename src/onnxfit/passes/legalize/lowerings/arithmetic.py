@@ -1,7 +1,5 @@
 """Elementwise arithmetic and reductions."""
 
-from __future__ import annotations
-
 from functools import reduce
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Einsum on static shapes, as transposes, sums and batched matrix products."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

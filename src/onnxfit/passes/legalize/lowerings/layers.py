@@ -1,7 +1,5 @@
 """Normalisation and matrix products."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

@@ -1,7 +1,5 @@
 """Comparisons and logic. Integers never pass through a float, and NaN compares false."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Operators that copy, fill or drop values."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

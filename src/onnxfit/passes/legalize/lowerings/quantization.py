@@ -3,8 +3,6 @@
 Between a lowered quantiser and its readers the steps stay floats, so no 8-bit value is made.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -3,8 +3,6 @@
 The Reshapes around each such node cancel against those of the next.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Hashable, Sequence

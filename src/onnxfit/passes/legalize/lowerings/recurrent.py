@@ -1,7 +1,5 @@
 """LSTM, GRU, RNN and Scan, unrolled over a static number of steps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache

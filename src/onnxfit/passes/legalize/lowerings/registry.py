@@ -5,8 +5,6 @@ where it does not apply. It may use any operator: what the target lacks is lower
 lowerings of one operator are tried in the order in which they are defined.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -5,8 +5,6 @@ and the best rank among the classes that equal the maximum gives the first of th
 Older releases have no arithmetic on bytes but the quantised kind, so that is what does the work.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

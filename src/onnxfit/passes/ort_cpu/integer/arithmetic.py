@@ -1,7 +1,5 @@
 """Quantised arithmetic with a small constant, such as an input's mean and scale."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

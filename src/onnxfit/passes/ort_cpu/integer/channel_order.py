@@ -4,8 +4,6 @@ A channel whose weights need nine bits is made twice, and read with half of them
 nothing reads is dropped, and unread ones fill the last vector. The sums stay the same integers.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

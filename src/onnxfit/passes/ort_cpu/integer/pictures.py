@@ -4,8 +4,6 @@ With the channels last, a row of a picture is also a shorter row with four chann
 stride is a whole number of those, the kernel is regrouped alike, and zeros fill its ends.
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

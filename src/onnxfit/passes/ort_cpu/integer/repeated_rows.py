@@ -5,8 +5,6 @@ row of such a kernel needs nine bits, it becomes two rows of halves, and the row
 it meets are repeated. The sums stay the same integers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

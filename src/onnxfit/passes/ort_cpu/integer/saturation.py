@@ -10,8 +10,6 @@ the CPU asks the processor, with one product that would saturate:
 The runtime folds the question and the If when it loads the model, and then fuses what is left.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial

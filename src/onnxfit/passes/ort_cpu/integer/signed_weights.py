@@ -3,8 +3,6 @@
 With int8 weights whose zero point is 0 the runtime has kernels that requantise as they go.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

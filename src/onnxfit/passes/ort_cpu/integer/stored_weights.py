@@ -5,8 +5,6 @@ Conv(x, DequantizeLinear(w, scale, zero))  ->  Conv(x, (Cast(w) - zero) * scale)
 That is folded on loading, after which the weights can be packed. The file keeps the integers.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

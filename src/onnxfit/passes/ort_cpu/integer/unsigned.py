@@ -4,8 +4,6 @@ Adding 128 to an int8 tensor and to its zero point leaves the numbers that it st
 are. The runtime does that by itself only where one QuantizeLinear feeds one DequantizeLinear.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

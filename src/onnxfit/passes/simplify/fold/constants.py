@@ -1,7 +1,5 @@
 """Replace a node by its result when that is known, and does not make the file much larger."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -68,7 +66,7 @@ def fold_constants(model: ir.Model, node: ir.Node) -> list[ir.Value] | None:
         return None
     try:
         result = _evaluate(node, operator, tensors, dtype, shapes[0])
-    except (ArithmeticError, IndexError, ValueError):
+    except ArithmeticError, IndexError, ValueError:
         return None  # The runtime will report it, if this node ever runs.
     return [_constant_for(model, node, node.outputs[0], result)]
 

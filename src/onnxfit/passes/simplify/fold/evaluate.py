@@ -4,8 +4,6 @@ No runtime is used, since none may start under ``--no-verify``. What is missing 
 random operators and quantisation, is never folded.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce

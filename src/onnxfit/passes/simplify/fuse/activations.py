@@ -1,7 +1,5 @@
 """Turn a Gelu or HardSwish that is spelt out into its operator."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

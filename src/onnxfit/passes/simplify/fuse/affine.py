@@ -3,8 +3,6 @@
 BatchNormalization(Conv(x, w, b))  ->  Conv(x, w * scale, b * scale + shift)
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

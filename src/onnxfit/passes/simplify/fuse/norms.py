@@ -1,7 +1,5 @@
 """Turn a layer or RMS normalisation that is spelt out into its operator, with the same epsilon."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Let a Conv do the padding with zeros that comes before it."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.constants import attribute, operand, scalar

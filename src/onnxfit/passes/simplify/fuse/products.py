@@ -3,8 +3,6 @@
 Reshape(Gemm(Reshape(x, [-1, k]), w), Concat(Shape(x)[:-1], n))  ->  MatMul(x, w)
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

@@ -3,8 +3,6 @@
 Conv -> Transpose -> Add -> Relu -> Transpose -> Conv   becomes   Conv -> Add -> Relu -> Conv
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -3,8 +3,6 @@
 Gemm(Flatten(Transpose(x)), w)  ->  Gemm(Flatten(x), w with its rows reordered)
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

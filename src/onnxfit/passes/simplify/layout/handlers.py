@@ -3,8 +3,6 @@
 Given inputs transposed by ``perm``, what was axis ``a`` is axis ``perm.index(a)``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -6,8 +6,6 @@ is read. That is a minimum cut, so a choice that pays only as a whole, as across
 squeeze-and-excite block, is found where moving one Transpose at a time gets stuck.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

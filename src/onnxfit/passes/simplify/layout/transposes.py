@@ -1,7 +1,5 @@
 """Permutations, and the Transposes that cancel or merge with their direct neighbours."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

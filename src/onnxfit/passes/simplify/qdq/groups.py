@@ -3,8 +3,6 @@
 A Transpose between an operator and its QuantizeLinear or DequantizeLinear moves to the integers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

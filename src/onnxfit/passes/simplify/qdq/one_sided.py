@@ -7,8 +7,6 @@ ONNX Runtime would complete the group itself. From opset 21 on it does so with a
 names its ``output_dtype``, then changes that type to uint8, and refuses its own work.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder

@@ -3,8 +3,6 @@
 Transpose(Cast(w))  ->  Cast(Transpose(w)), of which the inner node then folds
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -4,8 +4,6 @@ They take two things for granted: that what a node reads is finite, and that a k
 what the model itself wrote.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -62,7 +60,7 @@ class _Walk:
             if any(tensor_type(value) == FLOAT for value in node.outputs):
                 try:
                     found = self._results(node) if node.domain in _DOMAINS else []
-                except (ValueError, IndexError):  # The graph's declared shapes do not fit together.
+                except ValueError, IndexError:  # The graph's declared shapes do not fit together.
                     found = []
                 for value, bound in zip(node.outputs, found, strict=False):
                     is_known = not math.isnan(bound.peak)

@@ -1,7 +1,5 @@
 """What is known of a value for every input and size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

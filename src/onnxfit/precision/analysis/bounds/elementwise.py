@@ -1,7 +1,5 @@
 """Bounds of the operators that work element by element. Each takes its inputs' bounds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import reduce

@@ -1,7 +1,5 @@
 """Bounds of norms, and of the products that follow them. A product's holds for its running sums."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

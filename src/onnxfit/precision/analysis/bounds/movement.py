@@ -1,7 +1,5 @@
 """Bounds of the operators that move, pick or average elements, by channel where they can."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -103,7 +101,9 @@ def _split(node: ir.Node, x: Bound, axis: int) -> list[Bound]:
     if -x.low.ndim > axis or x.low.shape[axis] == 1 or None in sizes:
         return [x.merged([axis])] * len(sizes)
     edges = np.cumsum([size or 0 for size in sizes])[:-1]
-    return list(map(Bound, np.split(x.low, edges, axis), np.split(x.high, edges, axis)))
+    return list(
+        map(Bound, np.split(x.low, edges, axis), np.split(x.high, edges, axis), strict=True)
+    )
 
 
 def _concatenated(node: ir.Node, bounds: Sequence[Bound | None]) -> Bound:
@@ -119,7 +119,7 @@ def _concatenated(node: ir.Node, bounds: Sequence[Bound | None]) -> Bound:
 
     def joined(ends: list[Array]) -> Array:
         shapes = ([*shape[:axis], size or 0, *shape[len(shape) + axis + 1 :]] for size in sizes)
-        return np.concatenate(list(map(np.broadcast_to, ends, shapes)), axis)
+        return np.concatenate(list(map(np.broadcast_to, ends, shapes, strict=True)), axis)
 
     return Bound(joined([part.low for part in parts]), joined([part.high for part in parts]))
 

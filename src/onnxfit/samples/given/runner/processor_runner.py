@@ -1,7 +1,5 @@
 """Text, sound and images through a folder's own processors. No code in that folder is run."""
 
-from __future__ import annotations
-
 import functools
 from typing import TYPE_CHECKING, Any
 

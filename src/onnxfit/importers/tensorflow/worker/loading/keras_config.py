@@ -5,8 +5,6 @@ that a config names. So this lists what is known to be harmless, and takes the r
 parent reads the config before Keras sees it, and the child judges what each name resolves to.
 """
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Iterator, Mapping

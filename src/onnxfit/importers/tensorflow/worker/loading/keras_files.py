@@ -1,7 +1,5 @@
 """Loading a Keras file with the Keras that wrote it."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

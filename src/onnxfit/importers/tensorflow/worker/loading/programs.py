@@ -3,8 +3,6 @@
 Nothing in the source runs here: even the graph that restores a checkpoint is only read.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The keys and values of lookup tables, read from the nodes that would fill them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any

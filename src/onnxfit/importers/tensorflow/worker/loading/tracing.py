@@ -3,8 +3,6 @@
 This also runs in the caller's process, for a model that exists only there.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from typing import Any
