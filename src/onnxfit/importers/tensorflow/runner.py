@@ -31,7 +31,7 @@ class TensorFlow(Child):
                 workspace.scratch
             ),  # Keras reads its settings there, and writes them.
             "TF_USE_LEGACY_KERAS": "0",
-            # Only these kernels take channels first, and by default only some processors get them.
+            # Channels first and some dilations need these, which by default not every CPU gets.
             "TF_ENABLE_ONEDNN_OPTS": "1",
         }
         limits = workspace.options.limits
