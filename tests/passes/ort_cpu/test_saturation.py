@@ -150,3 +150,11 @@ def test_the_verdict_does_not_depend_on_this_processor(target):
     assert result.outputs[0].error == 0
     if target != "cuda":
         np.testing.assert_array_equal(run(result.model, {"x": x})[0], x.astype(int) @ weights)
+
+
+def test_no_branch_has_weights_to_fold(tmp_path):
+    """ONNX Runtime 1.24 and 1.25 then refuse the model, on the processors that take that branch."""
+    for _, source, _ in itertools.islice(hazards(tmp_path), 4):
+        nodes = onnxfit.convert(source, target="cpu", verify=False).model.graph.node
+        branches = [each.g for node in nodes if node.op_type == "If" for each in node.attribute]
+        assert {(len(branch.node), len(branch.initializer)) for branch in branches} == {(1, 0)}

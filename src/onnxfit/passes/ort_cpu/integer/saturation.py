@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from onnxfit.graph.builder import Builder
 from onnxfit.graph.constants import attribute, constant_tensor, operand
-from onnxfit.graph.edit import following, remove_unused, replace_node
+from onnxfit.graph.edit import following, remove_node, remove_unused, replace_node
 from onnxfit.graph.names import name_of
 from onnxfit.graph.scopes import all_nodes, owner
 from onnxfit.graph.shapes import static_shape
@@ -118,7 +118,8 @@ def saturates_on(runtime: OnnxRuntime, model: ir.Model) -> bool:
 def unsign_weights(model: ir.Model) -> None:
     """Make a copy that is only run exact on any processor, and change nothing else in it."""
     for hazard in list(_hazards(model)):
-        hazard.replace(model, *_branch(model, hazard, False, hazard.product))
+        b = Builder(model, before=hazard.product)
+        hazard.replace(model, *hazard.unsigned(b, partial(_flip_sign, b)).outputs)
 
 
 def guard_saturation(model: ir.Model) -> bool:
@@ -127,16 +128,17 @@ def guard_saturation(model: ir.Model) -> bool:
         return False
     is_exact = _trial(Builder(model, before=model.graph[0], prefix="exact_int8"))
     for hazard in hazards:
-        branches = (partial(_branch, model, hazard, is_signed) for is_signed in (True, False))
-        hazard.replace(model, *either(Builder(model, before=hazard.product), is_exact, *branches))
+        # Shifted outside the If: some releases cannot inline a branch in which they folded weights.
+        b = Builder(model, before=hazard.product)
+        unsigned = hazard.unsigned(b, partial(_flip_sign, b))
+        branches = (partial(_branch, model, reader) for reader in (hazard.reader, unsigned))
+        hazard.replace(model, *either(b, is_exact, *branches))
+        remove_node(unsigned)
     return True
 
 
-def _branch(model: ir.Model, hazard: _Hazard, is_signed: bool, end: ir.Node) -> list[ir.Value]:
-    b = Builder(model, before=end)
-    if is_signed:
-        return list(copy_node(b, hazard.reader, hazard.reader.inputs).outputs)
-    return list(hazard.unsigned(b, partial(_flip_sign, b)).outputs)
+def _branch(model: ir.Model, reader: ir.Node, end: ir.Node) -> list[ir.Value]:
+    return list(copy_node(Builder(model, before=end), reader, reader.inputs).outputs)
 
 
 def _hazards(model: ir.Model) -> Iterator[_Hazard]:
