@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image
-from safetensors.numpy import save_file
 
 from onnxfit.errors import InputError, UsageError
 from tests.pipeline import ENCODER, save_model, save_tokenizer
@@ -132,6 +131,8 @@ def test_every_usual_image_format_is_read(tmp_path):
 
 @pytest.mark.parametrize("padding", range(0, 256, 32))
 def test_safetensors_hold_arrays_by_name(padding, tmp_path):
+    from safetensors.numpy import save_file
+
     save_file({"audio": normal(1, 200)}, tmp_path / "a.safetensors", {"note": "." * padding})
     (value,) = trial(SOUND.format("T"), data=tmp_path).values("audio")
     np.testing.assert_array_equal(value, normal(1, 200))
