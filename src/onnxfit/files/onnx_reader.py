@@ -197,7 +197,9 @@ def _to_ir(proto: onnx.ModelProto, root: Path) -> ir.Model:
         for node in graph:
             for name, given in list(node.attributes.data.items()):
                 if given.type is ir.AttributeType.TENSOR and not given.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, mapped(given.value))
+                    node.attributes[name] = ir.AttrTensor(
+                        name, mapped(given.value), given.doc_string
+                    )
         graph.meta[ANNOTATED] = {v.name for node in graph for v in node.outputs if v.type}
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.name in maps:

@@ -20,7 +20,7 @@ ExternalData = Literal["auto", "never"] | int
 Narrowing = tuple[str, int, int, float, int]
 """A file, an offset and a count of float32 numbers; their factor; and where their float16 go."""
 Narrower = Callable[[Path, Sequence[Narrowing]], None]
-"""Writes those into a file. On most processors numpy takes twenty times as long as a runtime."""
+"""Writes those into a file. numpy takes ten to thirty times as long as ONNX Runtime's Cast."""
 
 _PENDING = "\0pending\0"
 _RAW_DATA = 9

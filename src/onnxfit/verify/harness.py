@@ -174,9 +174,8 @@ class Harness:
     def copy_of(self, subject: Subject, draw: int = 0) -> ir.Model:
         """Return a runnable copy of a subject's model, to add inputs and outputs to."""
         model, known = subject.model, self.memory.unrounded
-        if (
-            self.unrounds and model is self.original and not draw
-        ):  # Unlike the others, it never changes.
+        # Unlike the others, the original never changes.
+        if self.unrounds and model is self.original and not draw:
             copy = clone(known.get(model) or known.setdefault(model, self._runnable(model)))
         else:
             copy = self._runnable(model, draw)

@@ -90,7 +90,7 @@ def pair_decisions(decisions: Decisions, model: ir.Model) -> dict[Decision, Pair
         if subgraphs(node):
             operands = [values[v.name] for v in decision.operands if v.name in values]
         if len(operands) == len(decision.operands):
-            alike = map(_is_named_alike, decision.operands, operands, strict=False)
+            alike = map(_is_named_alike, decision.operands, operands, strict=True)
             pairs[decision] = Pair(decision, node, operands, all(alike))
     return pairs
 

@@ -34,7 +34,9 @@ class Reference:
             )
             functions = {name: _pinned_function(each, pin) for name, each in functions.items()}
         graph = part.import_nodes(list(scope.nodes.values()), functions)
-        self._fed = dict(zip(part.inputs, map(graph.get_tensor_by_name, scope.inputs), strict=True))
+        self._fed = dict(
+            zip(part.inputs, map(graph.get_tensor_by_name, scope.inputs), strict=False)
+        )
         self._scope, self._effects = scope, part.program.effects
         self._outputs = dict(zip(part.outputs, scope.outputs, strict=False))
         self._restores, self._saved, tables = [], {}, []
